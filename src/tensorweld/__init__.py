@@ -1,0 +1,1 @@
+"""A graph-kernel fusion compiler."""

@@ -1,0 +1,1 @@
+"""Code generators, one package for each kind of processor."""

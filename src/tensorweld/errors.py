@@ -1,0 +1,41 @@
+"""Every error that tensorweld raises. A message names what is at fault, the cause and the fix."""
+
+
+class Error(Exception):
+    """The base of every error that tensorweld raises."""
+
+    def __str__(self) -> str:
+        # KeyError would print the message in quotes.
+        return " ".join(map(str, self.args))
+
+
+class ModelError(Error, ValueError):
+    """The model cannot be read, or is not a valid one."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """The model is valid, but needs something that tensorweld lacks."""
+
+
+class ShapeError(Error, ValueError):
+    """The sizes of some tensors do not fit together."""
+
+
+class InputNameError(Error, KeyError, ValueError):
+    """An input or output is missing, or has a name that the model does not know."""
+
+
+class InputTypeError(Error, TypeError):
+    """An argument has the wrong type or dtype."""
+
+
+class OptionError(Error, ValueError):
+    """An option has a value that cannot be used."""
+
+
+class BadIndexError(Error, IndexError):
+    """An index in the data lies outside the tensor that it selects from."""
+
+
+class CompileError(Error):
+    """The compiler could not produce code, or produced an invalid intermediate form."""

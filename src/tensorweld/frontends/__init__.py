@@ -1,0 +1,1 @@
+"""Importers, and the registry of operator adapters that they share."""

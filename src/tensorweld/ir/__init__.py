@@ -1,0 +1,1 @@
+"""The four representations (graph, kernel, loop, plan) and the algebra of sizes under them."""

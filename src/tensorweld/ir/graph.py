@@ -1,0 +1,205 @@
+"""The graph: typed SSA over symbolic shapes. `GraphBuilder` makes one; `ops.interpreter` gives its meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import TypeAlias
+
+from tensorweld.ir.dtypes import Array, DType, Number
+from tensorweld.ir.symbolic import Atom, Axis, Shape, Size, flatten, product, row_major_strides, substitute
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """The user's node that primitives came from. `closed` keeps them in a kernel of their own."""
+
+    name: str
+    op: str
+    closed: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.name!r}"
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """A weight. `read` gives it afresh, so that a large one need not stay in memory."""
+
+    read: Callable[[], Array] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Fill:
+    """One number in every element. `text` tells -0.0 from 0.0 and lets NaN equal itself."""
+
+    value: Number = field(compare=False)
+    text: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", repr(self.value))
+
+
+@dataclass(frozen=True)
+class Index:
+    """An int64 computed from symbols and the element's own position, `coordinates(shape)`."""
+
+    value: Size
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """A primitive of `primitives.ELEMENTWISE` on operands of the node's own shape."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class View:
+    """The operand's element at `index`, a function of `coordinates(shape)`.
+
+    With `padding`, the index may leave the operand, and gives that value there.
+    `covers` says that every element of the operand is read at least once, and nothing else is.
+    """
+
+    index: Shape
+    covers: bool
+    padding: Fill | None = None
+
+
+@dataclass(frozen=True)
+class Concat:
+    axis: int
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """A reduction of `primitives.REDUCTIONS`. The reduced axes stay, with size 1."""
+
+    name: str
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Gather:
+    """A view of the first operand whose `None` entries come, in turn, from the other operands.
+
+    Those are integers of the node's own shape. A negative one counts from the end, and one that
+    is out of range is an error.
+    """
+
+    index: tuple[Size | None, ...]
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A sum of products, with a label for each axis as in einsum. Labels not in `result` are summed."""
+
+    left: tuple[int, ...]
+    right: tuple[int, ...]
+    result: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """Output `position` of a region applied to the operands: a composite op that is not yet expanded."""
+
+    name: str
+    body: Graph = field(repr=False)
+    position: int = 0
+
+
+Source: TypeAlias = Input | Constant | Fill | Index
+Op: TypeAlias = Source | Elementwise | View | Concat | Reduce | Gather | Contraction | Call
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """One tensor and how it is computed. Nodes compare by identity."""
+
+    op: Op
+    inputs: tuple[Node, ...]
+    dtype: DType
+    shape: Shape
+    origin: Origin
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @cached_property
+    def size(self) -> Size:
+        return product(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}{list(self.shape)}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    output_names: tuple[str, ...]
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """The inputs, then every node that an output needs, each after its operands."""
+        return topological_order((*self.inputs, *self.outputs))
+
+    @cached_property
+    def users(self) -> dict[Node, list[Node]]:
+        """The nodes that read each node, once for each operand position."""
+        found: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for operand in node.inputs:
+                found[operand].append(node)
+        return found
+
+
+def topological_order(roots: Iterable[Node]) -> tuple[Node, ...]:
+    """Depth first, so that a value is computed shortly before its first use."""
+    done: dict[Node, None] = {}
+    for root in roots:
+        stack = [(root, iter(root.inputs))]
+        while stack:
+            node, operands = stack[-1]
+            operand = next((operand for operand in operands if operand not in done), None)
+            if operand is None:
+                done[node] = None
+                stack.pop()
+            else:
+                stack.append((operand, iter(operand.inputs)))
+    return tuple(done)
+
+
+@lru_cache(maxsize=1 << 12)
+def coordinates(shape: Shape, prefix: str = "d") -> Shape:
+    """The index of a general element of `shape`: an axis for each dimension, and 0 where there is no choice."""
+    return tuple(0 if extent in (0, 1) else Axis(f"{prefix}{place}", extent) for place, extent in enumerate(shape))
+
+
+def bind(shape: Shape, index: Sequence[Size]) -> dict[Atom, Size]:
+    """The substitution that moves the general element of `shape` to `index`."""
+    return {axis: place for axis, place in zip(coordinates(shape), index, strict=True) if isinstance(axis, Axis)}
+
+
+@lru_cache(maxsize=1 << 14)
+def index_through(view: View, shape: Shape, index: Shape) -> Shape:
+    """Where element `index` of a view of that shape lies in its operand."""
+    mapping = bind(shape, index)
+    return tuple(substitute(place, mapping) for place in view.index)
+
+
+def is_reshape(node: Node) -> bool:
+    """Whether it is a view that keeps every element in its row-major place."""
+    if not isinstance(node.op, View) or not node.op.covers:
+        return False
+    source = node.inputs[0]
+    own_offset = flatten(coordinates(node.shape), row_major_strides(node.shape))
+    return node.size == source.size and flatten(node.op.index, row_major_strides(source.shape)) == own_offset

@@ -1,0 +1,121 @@
+"""The plan: all that the runtime knows of a program, apart from object code and weights.
+
+Every kernel is a native function
+
+    int32 kernel(word *arguments, int64 first_task, int64 end_task, byte *scratch)
+
+that runs the tasks from `first_task` to below `end_task`, of which there is at least one. Its arguments
+are the addresses of its buffers and then its sizes, in 64-bit words. Tasks are independent, and may run
+in any order on any threads. Neighbouring tasks share data, so a thread does best with a run of them.
+`scratch` belongs to the thread and starts on a cache line. Before a thread's first task of a launch the
+runtime writes -1 to its first word, by which a kernel knows that nothing in there can be used again.
+A kernel returns 0, or 1 if it met an index out of range.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tensorweld.errors import CompileError
+from tensorweld.ir.dtypes import DType
+from tensorweld.ir.shapes import Guard
+from tensorweld.ir.symbolic import Shape, Size, Symbol, divides, symbols_of
+
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """A dense row-major input or output."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a buffer lies. `position` counts inputs, outputs, weights or the arena's slots."""
+
+    space: Literal["input", "output", "weight", "slot"]
+    position: int
+
+    def __str__(self) -> str:
+        return f"{self.space}{self.position}"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel on its buffers. `work` estimates its cycles on one core; `ops` names it in errors."""
+
+    kernel: str
+    buffers: tuple[Place, ...]
+    sizes: Shape
+    tasks: Size
+    scratch_bytes: Size
+    work: Size
+    ops: str
+
+
+@dataclass(frozen=True)
+class Step:
+    """Independent launches whose tasks are shared out together.
+
+    `after` lists the earlier steps that must have finished: those that write what it reads, and those
+    that use a slot which it overwrites.
+    """
+
+    launches: tuple[Launch, ...]
+    after: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Each symbol is by itself a dimension of some input. The arena is its slots end to end, sized in bytes."""
+
+    inputs: tuple[TensorType, ...]
+    outputs: tuple[TensorType, ...]
+    guards: tuple[Guard, ...]
+    slots: Shape
+    steps: tuple[Step, ...]
+
+    @property
+    def symbols(self) -> tuple[Symbol, ...]:
+        return symbols_of(extent for tensor in self.inputs for extent in tensor.shape)
+
+
+def format_plan(plan: Plan) -> str:
+    lines = [f"input{k} {tensor}" for k, tensor in enumerate(plan.inputs)]
+    lines += [f"output{k} {tensor}" for k, tensor in enumerate(plan.outputs)]
+    lines += [f"guard {guard}" for guard in plan.guards]
+    lines += [f"slot{k} of {size} bytes" for k, size in enumerate(plan.slots)]
+    for number, step in enumerate(plan.steps):
+        lines.append(f"step {number} after {list(step.after)}:")
+        for launch in step.launches:
+            arguments = ", ".join(map(str, (*launch.buffers, *launch.sizes)))
+            lines.append(f"  {launch.kernel}({arguments}) in {launch.tasks} tasks")
+    return "\n".join([*lines, ""])
+
+
+def verify_plan(plan: Plan, weight_count: int) -> None:
+    counts = {"input": len(plan.inputs), "output": len(plan.outputs), "weight": weight_count, "slot": len(plan.slots)}
+    launches = [launch for step in plan.steps for launch in step.launches]
+    sizes = [*plan.slots, *(guard.size for guard in plan.guards), *(e for out in plan.outputs for e in out.shape)]
+    sizes += [size for launch in launches for size in (*launch.sizes, launch.tasks, launch.scratch_bytes, launch.work)]
+    places = {place for launch in launches for place in launch.buffers}
+    checks = {
+        "a size has a symbol that no input gives": set(symbols_of(sizes)) <= set(plan.symbols),
+        "a slot does not end on a cache line": all(divides(ALIGNMENT, size) for size in plan.slots),
+        "a buffer does not exist": all(0 <= place.position < counts[place.space] for place in places),
+        "a step waits for a later one": all(e < n for n, step in enumerate(plan.steps) for e in step.after),
+        "an output is never written": all(
+            0 in tensor.shape or Place("output", k) in places for k, tensor in enumerate(plan.outputs)
+        ),
+    }
+    for complaint, holds in checks.items():
+        if not holds:
+            raise CompileError(f"The plan is invalid: {complaint}.")

@@ -1,0 +1,76 @@
+"""The elementwise and reducing primitives: what each takes, gives and costs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorweld.ir import dtypes
+from tensorweld.ir.dtypes import ALL, BOOL, FLOATS, INTEGERS, NUMBERS, DType, Number
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """Operands share one dtype out of `accepts`. `cost` counts vector instructions."""
+
+    arity: int
+    accepts: frozenset[DType]
+    cost: int = 1
+    gives: DType | None = None
+
+
+_BITS = INTEGERS | {BOOL}
+
+ELEMENTWISE = {
+    "copy": Primitive(1, ALL, 0),
+    # To the node's dtype. Floats truncate to integers and saturate, NaN gives 0; integers wrap.
+    "cast": Primitive(1, ALL),
+    "neg": Primitive(1, NUMBERS),
+    "abs": Primitive(1, NUMBERS),
+    "not": Primitive(1, _BITS),
+    "floor": Primitive(1, FLOATS),
+    "ceil": Primitive(1, FLOATS),
+    "trunc": Primitive(1, FLOATS),
+    "round": Primitive(1, FLOATS),  # halves go to the even neighbour
+    "sqrt": Primitive(1, FLOATS, 20),
+    "exp": Primitive(1, FLOATS, 12),
+    "expm1": Primitive(1, FLOATS, 16),
+    "log": Primitive(1, FLOATS, 16),
+    "log1p": Primitive(1, FLOATS, 24),
+    "tanh": Primitive(1, FLOATS, 20),
+    "erf": Primitive(1, FLOATS, 16),
+    "sigmoid": Primitive(1, FLOATS, 24),
+    "sin": Primitive(1, FLOATS, 30),
+    "cos": Primitive(1, FLOATS, 30),
+    "add": Primitive(2, NUMBERS),
+    "sub": Primitive(2, NUMBERS),
+    "mul": Primitive(2, NUMBERS),
+    # An integer divided by zero gives 0 in all four, and the smallest integer by -1 wraps.
+    "div": Primitive(2, NUMBERS, 16),  # integers truncate
+    "floor_div": Primitive(2, INTEGERS, 40),
+    "mod": Primitive(2, NUMBERS, 40),  # takes the divisor's sign
+    "fmod": Primitive(2, NUMBERS, 40),  # takes the dividend's sign
+    "pow": Primitive(2, NUMBERS, 60),  # integers wrap; a negative exponent truncates the quotient
+    "min": Primitive(2, ALL, 2),  # NaN wins
+    "max": Primitive(2, ALL, 2),
+    "and": Primitive(2, _BITS),
+    "or": Primitive(2, _BITS),
+    "xor": Primitive(2, _BITS),
+    # A count outside the type's width shifts every bit out.
+    "shift_left": Primitive(2, INTEGERS),
+    "shift_right": Primitive(2, INTEGERS),
+    "equal": Primitive(2, ALL, gives=BOOL),
+    "not_equal": Primitive(2, ALL, gives=BOOL),
+    "less": Primitive(2, ALL, gives=BOOL),
+    "less_equal": Primitive(2, ALL, gives=BOOL),
+    "select": Primitive(3, ALL),  # the first operand is the bool that chooses
+}
+
+# Each reduction, and the elementwise primitive that joins two of its partial results.
+REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+
+
+def identity(reduction: str, dtype: DType) -> Number:
+    """What a reduction of no elements gives."""
+    if reduction in ("max", "min"):
+        return dtypes.lowest(dtype) if reduction == "max" else dtypes.highest(dtype)
+    return dtypes.rounded(reduction == "prod", dtype)

@@ -1,0 +1,78 @@
+"""Questions about symbolic sizes. What cannot be proved is decided by example, behind a guard."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from tensorweld.ir.symbolic import Atom, Size, Symbol, evaluate, nonnegative
+
+# What a symbol is taken to be before any call: large enough to be worth threads, and inside the
+# position tables that models slice by their length.
+TYPICAL_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A fact about the symbols that compiled code relies on: `size` compared with zero."""
+
+    size: Size
+    relation: Literal["==", "!=", ">="]
+
+    def holds(self, values: Mapping[Symbol, int]) -> bool:
+        value = evaluate(self.size, lambda atom: values[atom])  # type: ignore[index]
+        return {"==": value == 0, "!=": value != 0, ">=": value >= 0}[self.relation]
+
+    def __str__(self) -> str:
+        return f"{self.size} {self.relation} 0"
+
+
+class ShapeEnvironment:
+    """Answers questions about sizes, and records the guards under which the answers hold.
+
+    `hints` are the sizes of the call that is being compiled for. Without them (`speculative`),
+    every symbol is taken to be typical, and sizes that must be equal are assumed to be.
+    Guards are in order: a later one may divide by a size that an earlier one shows to be positive.
+    """
+
+    def __init__(self, hints: Mapping[Symbol, int] | None = None) -> None:
+        self.speculative = hints is None
+        self._hints: dict[Atom, int] = dict((hints or {}).items())
+        self._guards: dict[Guard, None] = {}
+
+    @property
+    def guards(self) -> tuple[Guard, ...]:
+        return tuple(self._guards)
+
+    def hint(self, size: Size) -> int:
+        """A likely value, for choices that change speed alone. It adds no guard."""
+        return evaluate(size, lambda atom: self._hints.get(atom, TYPICAL_SIZE))
+
+    def at_least(self, left: Size, right: Size) -> bool:
+        difference = left - right
+        if nonnegative(difference):
+            return True
+        if nonnegative(-difference - 1):
+            return False
+        answer = self.hint(difference) >= 0
+        self._guards[Guard(difference if answer else -difference - 1, ">=")] = None
+        return answer
+
+    def equal(self, left: Size, right: Size, *, expected: bool = False) -> bool:
+        """Whether two sizes are equal. `expected` says that a valid model would have them so."""
+        difference = left - right
+        if difference == 0:
+            return True
+        if nonnegative(difference - 1) or nonnegative(-difference - 1):
+            return False
+        answer = expected if self.speculative else self.hint(difference) == 0
+        self._guards[Guard(difference, "==" if answer else "!=")] = None
+        return answer
+
+    def specialize(self, size: Size) -> int:
+        """The value of `size`, where only a number will do. Other values compile again."""
+        value = self.hint(size)
+        if size != value:
+            self._guards[Guard(size - value, "==")] = None
+        return value

@@ -1,0 +1,1 @@
+"""Composite operators and the reference interpreter."""

@@ -1,0 +1,1 @@
+"""What the compiler tells users about a program."""

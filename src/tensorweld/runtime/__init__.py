@@ -1,0 +1,1 @@
+"""What runs a plan: the loader, the kernel cache, the thread pool and the driver."""
