@@ -39,3 +39,7 @@ class BadIndexError(Error, IndexError):
 
 class CompileError(Error):
     """The compiler could not produce code, or produced an invalid intermediate form."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """The tensors of a call need more memory than the system gives."""
