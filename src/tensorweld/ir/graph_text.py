@@ -1,0 +1,79 @@
+"""Prints a graph, one node a line. The text is for people: nothing parses it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import assert_never
+
+from tensorweld.ir.graph import (
+    Call,
+    Concat,
+    Constant,
+    Contraction,
+    Elementwise,
+    Fill,
+    Gather,
+    Graph,
+    Index,
+    Input,
+    Node,
+    Reduce,
+    View,
+)
+
+
+def format_graph(graph: Graph) -> str:
+    """The graph, followed by the body of each composite op that it calls."""
+    titles = {graph: "graph"}
+    regions = [graph]
+    lines = []
+    for region in regions:
+        names = {node: f"%{number}" for number, node in enumerate(region.nodes)}
+        lines.append(f"{titles[region]}:")
+        for node in region.nodes:
+            if isinstance(node.op, Call) and node.op.body not in titles:
+                titles[node.op.body] = f"{node.op.name}.{len(regions)}"
+                regions.append(node.op.body)
+            text = _format_op(node, [names[operand] for operand in node.inputs], titles)
+            # A body serves many of the user's nodes.
+            origin = f"  # {node.origin}" if region is graph and node.inputs else ""
+            lines.append(f"  {names[node]}: {node.dtype}[{_listed(node.shape)}] = {text}{origin}")
+        outputs = zip(region.output_names, region.outputs, strict=True)
+        lines.append(f"  return {_listed(f'{name!r}: {names[node]}' for name, node in outputs)}")
+    return "\n".join([*lines, ""])
+
+
+def _listed(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def _format_op(node: Node, operands: list[str], titles: Mapping[Graph, str]) -> str:
+    match op := node.op:
+        case Input():
+            return f"input {op.name!r}"
+        case Constant():
+            return "constant"
+        case Fill():
+            return f"fill {op.text}"
+        case Index():
+            return f"index {op.value}"
+        case Elementwise():
+            return f"{op.name} {_listed(operands)}"
+        case View():
+            padding = "" if op.padding is None else f" else {op.padding.text}"
+            return f"view {operands[0]}[{_listed(op.index)}]{padding}"
+        case Concat():
+            return f"concat {_listed(operands)} on axis {op.axis}"
+        case Reduce():
+            return f"reduce {op.name} {operands[0]} over [{_listed(op.axes)}]"
+        case Gather():
+            lookups = iter(operands[1:])
+            return f"gather {operands[0]}[{_listed(next(lookups) if place is None else place for place in op.index)}]"
+        case Contraction():
+            left, right = f"{operands[0]}[{_listed(op.left)}]", f"{operands[1]}[{_listed(op.right)}]"
+            return f"contract {left}, {right} to [{_listed(op.result)}]"
+        case Call():
+            position = f"[{op.position}]" if len(op.body.outputs) > 1 else ""
+            return f"call {titles[op.body]}({_listed(operands)}){position}"
+        case _:
+            assert_never(op)

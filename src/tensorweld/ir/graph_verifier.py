@@ -1,0 +1,151 @@
+"""Checks that a graph keeps the rules that `graph` states for each kind of node."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias, assert_never
+
+from tensorweld.errors import CompileError
+from tensorweld.ir import dtypes
+from tensorweld.ir.dtypes import BOOL, INT64, INTEGERS, NUMBERS
+from tensorweld.ir.graph import (
+    Call,
+    Concat,
+    Constant,
+    Contraction,
+    Elementwise,
+    Fill,
+    Gather,
+    Graph,
+    Index,
+    Input,
+    Node,
+    Reduce,
+    View,
+    coordinates,
+)
+from tensorweld.ir.primitives import ELEMENTWISE, REDUCTIONS
+from tensorweld.ir.symbolic import Size, axes_of, nonnegative, total
+
+# Each rule in words, and whether it holds. A later one may rely on the earlier ones.
+Rules: TypeAlias = Iterator[tuple[str, bool]]
+
+
+def verify_graph(graph: Graph) -> None:
+    """Raise `CompileError` for the first rule that the graph, or a body that it calls, breaks."""
+    regions = [graph]
+    for region in regions:
+        parameters = set(region.inputs)
+        if len(parameters) != len(region.inputs) or len(region.outputs) != len(region.output_names):
+            raise CompileError("The graph is invalid: its inputs must be distinct, and each output needs one name.")
+        for node in region.nodes:
+            for rule, holds in _rules(node, node in parameters):
+                if not holds:
+                    raise CompileError(f"The graph is invalid at {node} of {node.origin}: {rule}.")
+            if isinstance(node.op, Call) and node.op.body not in regions:
+                regions.append(node.op.body)
+
+
+def _rules(node: Node, is_parameter: bool) -> Rules:
+    op, operands = node.op, node.inputs
+    yield "the graph must list its inputs, and nothing else", is_parameter == isinstance(op, Input)
+    yield "the dtype must be a known one", node.dtype in dtypes.ALL
+    yield "no size may be negative", all(extent >= 0 for extent in node.shape if isinstance(extent, int))
+    yield "no size may depend on an axis", not any(map(axes_of, node.shape))
+    yield "a tensor with no elements must be a fill", 0 not in node.shape or isinstance(op, Input | Fill)
+    if isinstance(op, View | Concat | Reduce | Gather | Contraction):
+        yield "it must have the dtype of its first operand", bool(operands) and operands[0].dtype == node.dtype
+    match op:
+        case Input() | Fill():
+            yield "a source takes no operands", not operands
+        case Constant():
+            yield "a source takes no operands", not operands
+            yield "a constant must have a known shape", all(isinstance(extent, int) for extent in node.shape)
+        case Index():
+            yield "an index is an int64 with no operands", not operands and node.dtype == INT64
+            yield "the index may use only the node's own axes", _uses_own_axes(node, [op.value])
+        case Elementwise():
+            yield from _elementwise_rules(node, op)
+        case View():
+            yield from _view_rules(node, op)
+        case Concat():
+            yield from _concat_rules(node, op)
+        case Reduce():
+            yield from _reduce_rules(node, op)
+        case Gather():
+            yield from _gather_rules(node, op)
+        case Contraction():
+            yield from _contraction_rules(node, op)
+        case Call():
+            yield "the body must have that output", 0 <= op.position < len(op.body.outputs)
+            wanted = [(other.dtype, other.shape) for other in (*op.body.inputs, op.body.outputs[op.position])]
+            yield "the types must be the body's", [(other.dtype, other.shape) for other in (*operands, node)] == wanted
+        case _:
+            assert_never(op)
+
+
+def _uses_own_axes(node: Node, places: Iterable[Size]) -> bool:
+    own = set(coordinates(node.shape))
+    return all(axes_of(place) <= own for place in places)
+
+
+def _elementwise_rules(node: Node, op: Elementwise) -> Rules:
+    yield "the primitive must exist", op.name in ELEMENTWISE
+    primitive = ELEMENTWISE[op.name]
+    yield f"it takes {primitive.arity} operands", len(node.inputs) == primitive.arity
+    yield "the operands must have its shape", all(operand.shape == node.shape for operand in node.inputs)
+    source = node.inputs[-1].dtype
+    wanted = [BOOL, source, source] if op.name == "select" else [source] * primitive.arity
+    found = [operand.dtype for operand in node.inputs]
+    yield "the operands must share a dtype that it accepts", found == wanted and source in primitive.accepts
+    result = source if primitive.gives is None else primitive.gives
+    yield f"it gives {result}", op.name == "cast" or node.dtype == result
+
+
+def _view_rules(node: Node, op: View) -> Rules:
+    source = node.inputs[0]
+    yield "it takes one operand, and an index for each axis", len(node.inputs) == 1 and len(op.index) == source.rank
+    yield "the index may use only the node's own axes", _uses_own_axes(node, op.index)
+    if op.padding is None:
+        # That an index stays inside may rest on guards, so only the opposite can be shown here.
+        pairs = zip(op.index, source.shape, strict=True)
+        outside = any(nonnegative(-1 - place) or nonnegative(place - extent) for place, extent in pairs)
+        yield "the index must stay inside the operand", not outside
+    else:
+        yield "a padded view does not cover its operand", not op.covers
+
+
+def _concat_rules(node: Node, op: Concat) -> Rules:
+    yield "the axis must exist", 0 <= op.axis < node.rank
+    outline = (node.dtype, node.rank, node.shape[: op.axis], node.shape[op.axis + 1 :])
+    outlines = {(part.dtype, part.rank, part.shape[: op.axis], part.shape[op.axis + 1 :]) for part in node.inputs}
+    yield "the operands may differ only in their size on the axis", outlines == {outline}
+    yield "the sizes must add up", total(part.shape[op.axis] for part in node.inputs) == node.shape[op.axis]
+
+
+def _reduce_rules(node: Node, op: Reduce) -> Rules:
+    yield "it is a known reduction of one operand", op.name in REDUCTIONS and len(node.inputs) == 1
+    yield "the reduction must accept the dtype", node.dtype in ELEMENTWISE[REDUCTIONS[op.name]].accepts
+    yield "the axes must exist, in order", list(op.axes) == [axis for axis in range(node.rank) if axis in op.axes]
+    kept = tuple(1 if axis in op.axes else extent for axis, extent in enumerate(node.inputs[0].shape))
+    yield "the reduced axes must stay, with size 1", node.shape == kept
+
+
+def _gather_rules(node: Node, op: Gather) -> Rules:
+    table, *lookups = node.inputs
+    yield "it needs an index for each axis", len(op.index) == table.rank and op.index.count(None) == len(lookups)
+    fitting = all(lookup.dtype in INTEGERS and lookup.shape == node.shape for lookup in lookups)
+    yield "the indices must be integers of its own shape", fitting
+    places = [place for place in op.index if place is not None]
+    yield "the index may use only the node's own axes", _uses_own_axes(node, places)
+
+
+def _contraction_rules(node: Node, op: Contraction) -> Rules:
+    numbers = node.dtype in NUMBERS and [operand.dtype for operand in node.inputs] == [node.dtype] * 2
+    yield "it takes two operands of one numeric dtype", numbers
+    yield "the result's labels must come from the operands", set(op.result) <= {*op.left, *op.right}
+    extents: dict[int, Size] = {}
+    for labels, tensor in zip((op.left, op.right, op.result), (*node.inputs, node), strict=True):
+        yield "each axis needs a label of its own", len(labels) == len(set(labels)) == tensor.rank
+        pairs = zip(labels, tensor.shape, strict=True)
+        yield "a label must have one size", all(extents.setdefault(label, size) == size for label, size in pairs)
