@@ -1,0 +1,204 @@
+"""`compile`, and the `Program` that it gives."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from tensorweld.arguments import checked_input, checked_outputs, in_order, overlap
+from tensorweld.backends.cpu.targets import current_target
+from tensorweld.errors import CompileError, InputTypeError, OptionError, ShapeError, UnsupportedError
+from tensorweld.flags import resolve_flags
+from tensorweld.frontends.adapters import ValueNeeded
+from tensorweld.frontends.onnx import OnnxModel, read_model
+from tensorweld.ir.dtypes import Array
+from tensorweld.ir.plan import TensorType
+from tensorweld.ir.symbolic import symbols_of
+from tensorweld.link.driver import Executable
+from tensorweld.pipeline import compile_graph
+from tensorweld.variants import Trace, Variant, trace_ahead, trace_call
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from tensorweld.pipeline import KernelReport
+
+ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | ModelProto"
+
+# Each variant holds packed weights of its own.
+MAX_VARIANTS = 16
+
+
+def compile(
+    model: ModelSource, flags: str = "", device: str = "cpu", threads: int | None = None, super_kernel: bool = True
+) -> Program:
+    """Compile an ONNX model, given as a path, as bytes or as a `ModelProto`.
+
+    `flags` is a string of graph kernel flags, such as "--opt_level=2". `threads` defaults to
+    TENSORWELD_THREADS, or else to every core that the process may use. `super_kernel=False`
+    launches the kernels one by one.
+    """
+    return Program(open_model(model), flags=flags, device=device, threads=threads, super_kernel=super_kernel)
+
+
+def open_model(source: ModelSource) -> OnnxModel:
+    if isinstance(source, str | os.PathLike) and (path := Path(os.fsdecode(source))).suffix in (".info", ".weld"):
+        raise UnsupportedError(f"{path.name}: {path.suffix} files are not supported yet; pass an ONNX model.")
+    return read_model(source)
+
+
+def _check_options(flags: object, device: object, threads: object, super_kernel: object) -> None:
+    if not isinstance(flags, str):
+        raise InputTypeError(f"flags is a {type(flags).__name__}; pass one string, such as '--opt_level=2'.")
+    if device in ("aicore", "aicpu"):
+        raise UnsupportedError(f"tensorweld cannot generate code for Ascend's {device!r}; use the device 'cpu'.")
+    if device == "cuda":
+        raise UnsupportedError("The device 'cuda' is not supported yet; use 'cpu'.")
+    if device != "cpu":
+        raise OptionError(f"There is no device {device!r}; use 'cpu'.")
+    if threads is not None:
+        if isinstance(threads, bool) or not isinstance(threads, int | np.integer):
+            raise InputTypeError(f"threads is {threads!r}; pass a whole number, or None for every core.")
+        if threads < 1:
+            raise OptionError(f"threads is {threads}; it must be at least 1.")
+    if isinstance(super_kernel, str):
+        raise UnsupportedError(f"super_kernel options ({super_kernel!r}) are not supported yet; pass True or False.")
+    if not isinstance(super_kernel, bool):
+        raise InputTypeError(f"super_kernel is {super_kernel!r}; pass True or False.")
+
+
+def _decline(arguments: Sequence[Any]) -> None:
+    """The fast path while no variant can be chosen by shapes alone."""
+
+
+class Program:
+    """A compiled model; `compile` makes one. Any number of threads may call it at once."""
+
+    def __init__(
+        self,
+        model: OnnxModel,
+        *,
+        inputs: Sequence[TensorType] | None = None,
+        flags: str = "",
+        device: str = "cpu",
+        threads: int | None = None,
+        super_kernel: bool = True,
+    ) -> None:
+        _check_options(flags, device, threads, super_kernel)
+        self._model = model
+        self._inputs = tuple(model.inputs if inputs is None else inputs)
+        self._names = tuple(tensor.name for tensor in self._inputs)
+        self._flags = resolve_flags(flags)
+        self._target = current_target()
+        self._threads = None if threads is None else int(threads)
+        self._super_kernel = super_kernel
+        # Most recently used first. Replaced whole, so that it can be read without a lock.
+        self._variants: tuple[Variant, ...] = ()
+        self._compiling, self._reordering = threading.Lock(), threading.Lock()
+        self._run: Callable[[Sequence[Any]], tuple[Array, ...] | None] = _decline
+        try:
+            self._prefer(self._build(trace_ahead(model, self._inputs)))
+        except ValueNeeded:
+            pass
+        except ShapeError:
+            # Typical sizes do not suit the model, but those of the first call may.
+            if not symbols_of(extent for tensor in self._inputs for extent in tensor.shape):
+                raise
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> tuple[Array, ...]:
+        """Run on inputs given by position or by name, and return a tuple of new arrays.
+
+        `out=` takes an array for each output to write into, unless the model has an input of that name.
+        """
+        if not named and (outputs := self._run(arguments)) is not None:
+            return outputs
+        out = None if "out" in self._names else named.pop("out", None)
+        return self._call(arguments, named, out)
+
+    def __repr__(self) -> str:
+        return f"<Program {self._model.name}({', '.join(map(str, self._inputs))})>"
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return self._names
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(output.name for output in self._model.proto.graph.output)
+
+    @property
+    def kernels(self) -> tuple[KernelReport, ...]:
+        """The kernels of one call, in order."""
+        return self._latest().compiled.kernels
+
+    @property
+    def launches(self) -> int:
+        """Native calls per run: 1 where the super kernel is whole."""
+        return self._latest().executable.launches
+
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        """The user's nodes that run outside generated code. There are none: such an op is refused instead."""
+        return ()
+
+    def explain(self) -> str:
+        """What fused, and why the rest did not."""
+        return self._latest().compiled.explain()
+
+    def _latest(self) -> Variant:
+        if not self._variants:
+            raise ShapeError(
+                f"{self._model.name} has no kernels yet, because its shapes depend on its inputs; call it once first."
+            )
+        return self._variants[0]
+
+    def _call(self, positional: Sequence[Any], named: Mapping[str, Any], out: object = None) -> tuple[Array, ...]:
+        name = self._model.name
+        if not positional and len(named) == len(self._names) and all(map(named.__contains__, self._names)):
+            arguments = list(map(named.__getitem__, self._names))
+        else:
+            arguments = in_order(name, self._names, positional, named)
+        if out is None and (outputs := self._run(tuple(arguments))) is not None:
+            return outputs
+        arrays = tuple(checked_input(name, *pair) for pair in zip(self._inputs, arguments, strict=True))
+        variant = self._variant_for(arrays)
+        targets = None if out is None else checked_outputs(name, variant.outputs(arrays), out)
+        if targets is not None and not overlap(targets, arrays) and variant.executable.run(arrays, targets) is not None:
+            return targets
+        outputs = variant.executable.run(arrays)
+        if outputs is None:
+            raise CompileError(f"The code compiled for {name} refused the inputs that it was compiled for.")
+        if targets is None:
+            return outputs
+        for target, output in zip(targets, outputs, strict=True):
+            np.copyto(target, output)
+        return targets
+
+    def _variant_for(self, arrays: Sequence[Array]) -> Variant:
+        def find() -> Variant | None:
+            return next((variant for variant in self._variants if variant.serves(arrays)), None)
+
+        if (variant := find()) is not None:
+            return self._prefer(variant)
+        # Threads that miss together compile once, and those that hit do not wait for them.
+        with self._compiling:
+            return self._prefer(find() or self._build(trace_call(self._model, self._inputs, arrays)))
+
+    def _build(self, trace: Trace) -> Variant:
+        compiled = compile_graph(trace.graph, trace.builder, self._flags, self._target, self._threads)
+        executable = Executable(
+            compiled.plan, compiled.library, compiled.weights, threads=self._threads, super_kernel=self._super_kernel
+        )
+        return Variant(compiled, executable, trace.values)
+
+    def _prefer(self, variant: Variant) -> Variant:
+        with self._reordering:
+            self._variants = (variant, *(other for other in self._variants if other is not variant))[:MAX_VARIANTS]
+            # Generated code checks shapes and guards, but knows nothing of the values that it was specialised on.
+            self._run = _decline if variant.values else variant.executable.run
+        return variant

@@ -1,0 +1,114 @@
+"""A variant is a model as compiled for some of its calls. Most models need only one, which serves every size.
+
+Another is needed when a call fails a guard, has a size of 0, gives one dimension name two sizes,
+or changes an input whose value decides a shape.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tensorweld.frontends.adapters import ValueNeeded
+from tensorweld.frontends.onnx import OnnxModel
+from tensorweld.ir.builder import GraphBuilder
+from tensorweld.ir.dtypes import Array
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.plan import TensorType
+from tensorweld.ir.shapes import ShapeEnvironment
+from tensorweld.ir.symbolic import Atom, Size, Symbol, substitute, symbols_of
+from tensorweld.link.driver import Executable
+from tensorweld.ops.interpreter import interpret
+from tensorweld.pipeline import Compiled
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A model's graph. It holds under the guards of `builder.shapes`, for inputs with these `values`."""
+
+    graph: Graph
+    builder: GraphBuilder
+    values: Mapping[str, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    compiled: Compiled
+    executable: Executable
+    values: Mapping[str, Array]
+
+    def serves(self, arrays: Sequence[Array]) -> bool:
+        """Whether it is right for these inputs, whose dtypes and ranks are the model's."""
+        plan = self.compiled.plan
+        for tensor, array in zip(plan.inputs, arrays, strict=True):
+            value = self.values.get(tensor.name)
+            if value is not None and (value.shape != array.shape or value.tobytes() != array.tobytes()):
+                return False
+        sizes = _sizes(plan.inputs, arrays)
+        return sizes is not None and all(guard.holds(sizes) for guard in plan.guards)
+
+    def outputs(self, arrays: Sequence[Array]) -> list[TensorType]:
+        """The outputs' types for inputs that it serves."""
+        plan = self.compiled.plan
+        return with_sizes(plan.outputs, _sizes(plan.inputs, arrays) or {})
+
+
+def with_sizes(tensors: Sequence[TensorType], sizes: Mapping[Symbol, int]) -> list[TensorType]:
+    mapping: dict[Atom, Size] = dict(sizes.items())
+    return [replace(tensor, shape=tuple(substitute(e, mapping) for e in tensor.shape)) for tensor in tensors]
+
+
+def _sizes(tensors: Sequence[TensorType], arrays: Sequence[Array]) -> dict[Symbol, int] | None:
+    """The value of each symbol, or None if no values give the arrays' shapes."""
+    sizes: dict[Symbol, int] = {}
+    for tensor, array in zip(tensors, arrays, strict=True):
+        for extent, found in zip(tensor.shape, array.shape, strict=True):
+            if isinstance(extent, Symbol) and found > 0:
+                extent = sizes.setdefault(extent, found)
+            if extent != found:
+                return None
+    return sizes
+
+
+def trace_ahead(model: OnnxModel, inputs: Sequence[TensorType]) -> Trace:
+    """The graph for typical sizes, before any call."""
+    builder = GraphBuilder(ShapeEnvironment())
+    return Trace(model.to_graph(builder, inputs, {}), builder, {})
+
+
+def trace_call(model: OnnxModel, inputs: Sequence[TensorType], arrays: Sequence[Array]) -> Trace:
+    """The graph for one call's checked inputs, and for as many other calls as can share it."""
+    tensors, hints = _loosened(inputs, arrays)
+    given = {tensor.name: array for tensor, array in zip(inputs, arrays, strict=True)}
+    values: dict[str, Array] = {}
+    while True:
+        builder = GraphBuilder(ShapeEnvironment(hints))
+        try:
+            return Trace(model.to_graph(builder, tensors, values), builder, values)
+        except ValueNeeded as needed:
+            values[needed.input_name] = np.array(given.pop(needed.input_name))
+
+
+def _loosened(inputs: Sequence[TensorType], arrays: Sequence[Array]) -> tuple[list[TensorType], dict[Symbol, int]]:
+    """Input types that the arrays fit, with each symbol's value. A name with several sizes becomes several symbols."""
+    taken = set(symbols_of(extent for tensor in inputs for extent in tensor.shape))
+    hints: dict[Symbol, int] = {}
+
+    def fitted(extent: Size, found: int) -> Size:
+        if not isinstance(extent, Symbol) or found == 0:
+            return found
+        symbol = extent
+        while hints.get(symbol, found) != found or (symbol != extent and symbol in taken):
+            symbol = Symbol(f"{symbol.name}'")
+        hints[symbol] = found
+        return symbol
+
+    pairs = zip(inputs, arrays, strict=True)
+    return [replace(tensor, shape=tuple(map(fitted, tensor.shape, array.shape))) for tensor, array in pairs], hints
+
+
+def reference(model: OnnxModel, arrays: Sequence[Array]) -> tuple[Array, ...]:
+    """What the unfused graph gives in NumPy with its floats in float64: the oracle for compiled code."""
+    return interpret(trace_call(model, model.inputs, arrays).graph, arrays, widen=True)
