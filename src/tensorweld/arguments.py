@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,21 +12,21 @@ from tensorweld.errors import InputNameError, InputTypeError, OptionError, Shape
 from tensorweld.ir.dtypes import FLOATS, INTEGERS, Array
 from tensorweld.ir.plan import TensorType
 
+T = TypeVar("T")
+
 
 def listed(names: Iterable[object]) -> str:
     return ", ".join(map(repr, names)) or "none"
 
 
 def unknown_name(model: str, role: str, name: object, known: Sequence[str]) -> InputNameError:
-    """The error for an input or output (`role`) that the model lacks."""
+    """The error for a name that the model lacks. `role` says of what, such as "input"."""
     nearest = get_close_matches(str(name), known, n=1)
     fix = f"did you mean {nearest[0]!r}?" if nearest else f"its {role}s are {listed(known)}."
     return InputNameError(f"{model} has no {role} named {name!r}; {fix}")
 
 
-def in_order(
-    model: str, names: Sequence[str], positional: Sequence[object], named: Mapping[str, object]
-) -> list[object]:
+def in_order(model: str, names: Sequence[str], positional: Sequence[T], named: Mapping[str, T]) -> list[T]:
     """One argument for each of the model's inputs."""
     if len(positional) > len(names):
         raise InputTypeError(

@@ -1,0 +1,24 @@
+"""The `tensorweld` command."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+from tensorweld.cli.verbs import app
+from tensorweld.errors import Error
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one verb and exit. Errors and warnings are for users, so they come without source lines."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+        try:
+            app(arguments, prog_name="tensorweld")
+        except Error as error:
+            print("Error:", " ".join(str(error).splitlines()), file=sys.stderr)
+            sys.exit(1)
+        except MemoryError:
+            print("Error: There is not enough memory for tensors of these sizes; use smaller ones.", file=sys.stderr)
+            sys.exit(1)

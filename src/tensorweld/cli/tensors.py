@@ -1,0 +1,96 @@
+"""Where a verb's inputs come from, and where its outputs go."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from tensorweld.arguments import in_order, unknown_name
+from tensorweld.errors import OptionError, ShapeError
+from tensorweld.frontends.adapters import ValueNeeded
+from tensorweld.frontends.onnx import OnnxModel
+from tensorweld.ir.dtypes import BFLOAT16, FLOAT32, FLOATS, UINT8, Array
+from tensorweld.ir.plan import TensorType
+from tensorweld.ir.symbolic import Symbol, symbols_of
+from tensorweld.variants import trace_ahead, with_sizes
+
+
+def read_inputs(model: OnnxModel, path: Path) -> list[Array]:
+    """The arrays of an .npz file, in the order of the model's inputs."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            named = {
+                entry.removesuffix(".npy"): np.lib.format.read_array(archive.open(entry))
+                for entry in archive.namelist()
+            }
+    except OSError as failure:
+        raise OptionError(f"--inputs {path} cannot be read ({failure.strerror}); check the path.") from failure
+    except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as failure:
+        raise OptionError(
+            f"--inputs {path} is not an .npz file of numbers ({failure}); write it with numpy.savez(file, name=array)."
+        ) from failure
+    arrays = in_order(model.name, [tensor.name for tensor in model.inputs], (), named)
+    # The format has no bfloat16, which NumPy therefore saves as two raw bytes.
+    return [
+        array.view(BFLOAT16) if tensor.dtype == BFLOAT16 and array.dtype == "V2" else array
+        for tensor, array in zip(model.inputs, arrays, strict=True)
+    ]
+
+
+def random_inputs(model: OnnxModel, dims: Sequence[str] = ()) -> list[Array]:
+    """The same inputs on every run. `dims` holds entries such as "batch=4"; other symbolic sizes are 1."""
+    sizes = dict.fromkeys(symbols_of(extent for tensor in model.inputs for extent in tensor.shape), 1)
+    for entry in dims:
+        name, equals, size = entry.rpartition("=")
+        if not equals or not size.isdecimal():
+            raise OptionError(f"--dim {entry} is not a name and a whole number; write it like --dim batch=4.")
+        if Symbol(name) not in sizes:
+            raise unknown_name(model.name, "symbolic dimension", name, [symbol.name for symbol in sizes])
+        sizes[Symbol(name)] = int(size)
+    try:
+        with suppress(ShapeError):
+            trace_ahead(model, model.inputs)
+    except ValueNeeded as needed:
+        raise OptionError(
+            f"The value of input {needed.input_name!r} decides a shape in {model.name}, so a random one will not do; "
+            "pass --inputs FILE.npz."
+        ) from None
+    generator = np.random.default_rng(0)
+    try:
+        return [_random(tensor, generator) for tensor in with_sizes(model.inputs, sizes)]
+    except ValueError as failure:
+        raise OptionError(f"Inputs of these sizes cannot be made ({failure}); use a smaller --dim.") from failure
+
+
+def _random(tensor: TensorType, generator: np.random.Generator) -> Array:
+    shape = [extent for extent in tensor.shape if isinstance(extent, int)]
+    if "mask" in tensor.name.lower():
+        return np.ones(shape, tensor.dtype)
+    if tensor.dtype in FLOATS:
+        return generator.standard_normal(shape, FLOAT32).astype(tensor.dtype, copy=False)
+    # Bytes are pixels as a rule. Other integers are indices, and 0 and 1 lie within nearly every table.
+    return generator.integers(0, 256 if tensor.dtype == UINT8 else 2, shape).astype(tensor.dtype)
+
+
+def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
+    """Write an .npz file whole or not at all. `numpy.savez` would trip over names such as "file"."""
+    try:
+        target = Path(os.path.realpath(path))
+        if target.exists() and not target.is_file():
+            raise OptionError(f"-o {path} is not a regular file; name a file to write, such as out.npz.")
+        with TemporaryDirectory(dir=target.parent, prefix=".tensorweld-") as folder:
+            draft = Path(folder, "outputs.npz")
+            with zipfile.ZipFile(draft, "w") as archive:
+                for name, array in outputs.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                        np.lib.format.write_array(entry, array.astype(FLOAT32) if array.dtype == BFLOAT16 else array)
+            draft.replace(target)
+    except OSError as failure:
+        raise OptionError(f"-o {path} cannot be written ({failure.strerror}); choose another path.") from failure
