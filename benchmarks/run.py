@@ -1,0 +1,75 @@
+"""Time tensorweld beside its peers in one run, and print the tables in Markdown.
+
+    pip install -e . -r benchmarks/requirements.txt
+    python benchmarks/run.py                                  everything
+    python benchmarks/run.py fusion awkward                   groups or names from workloads.py
+    python benchmarks/run.py resnet50 --engines tensorweld ort
+
+Answers are checked against eager PyTorch's before the timing, and on other inputs after it.
+Models are downloaded and exported once, into the folder BENCHMARK_HOME.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import platform
+import sys
+from dataclasses import asdict
+from importlib.metadata import distributions
+from pathlib import Path
+
+from engines import ENGINES, PEERS, THREADS, traffic
+from summary import Row, report
+from timing import race
+
+
+def describe_machine() -> str:
+    information = Path("/proc/cpuinfo")
+    lines = information.read_text().splitlines() if information.exists() else []
+    processor = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
+    installed = {package.name: package.version for package in distributions()}
+    names = [name for name in ("tensorweld", "onnxruntime", "openvino", "torch") if name in installed]
+    settings = [f"{key}={value}" for key, value in os.environ.items() if key.startswith("TENSORWELD_")]
+    versions = ", ".join([*(f"{name} {installed[name]}" for name in names), *settings])
+    return f"{THREADS} cores of {processor or platform.machine()}, {platform.system()}. {versions}."
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("which", nargs="*", help="groups or workloads (default: all)")
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, help="default: all, but only the peers on models")
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each engine takes")
+    parser.add_argument("--json", type=Path, help="also write every measurement to this file")
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+
+    import workloads  # Not at the top, where every engine's process would load torch with it.
+
+    groups = {name: workload.group for name, workload in workloads.WORKLOADS.items()}
+    known = dict.fromkeys([*groups.values(), *groups])
+    if unknown := [name for name in arguments.which if name not in known]:
+        parser.error(f"no workload or group is named {unknown[0]}; there are: {', '.join(known)}")
+
+    rows, failures = [], []
+    for name, group in groups.items():
+        if arguments.which and not {name, group} & set(arguments.which):
+            continue
+        folder = workloads.export(name)
+        engines = arguments.engines or (["tensorweld", *PEERS] if group == "model" else list(ENGINES))
+        results = race(folder, engines, arguments.rounds)
+        failures += [f"- {engine} on `{name}`: {r.failure}" for engine, r in results.items() if r.failure]
+        rows.append(Row(name, group, traffic(folder), {e: r for e, r in results.items() if not r.failure}))
+        print(name, *(f"{e} {r.failure or f'{r.ms:.4g} ms'}" for e, r in results.items()), sep=" | ", file=sys.stderr)
+    if arguments.json:
+        arguments.json.write_text(json.dumps([asdict(row) for row in rows], indent=1))
+    print(describe_machine(), report(rows), sep="\n\n")
+    if failures:
+        print("\n### No result\n", *failures, sep="\n")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

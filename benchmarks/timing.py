@@ -1,0 +1,123 @@
+"""Times engines on one workload.
+
+Each engine has a process of its own and all the cores. They take turns, a slice at a time, so that
+drift hits all alike, and the others are paused, so that no spinning thread pool steals a core.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import statistics
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import numpy as np
+from engines import ENGINES, aligned
+
+PATIENCE_S = 600
+SLICE_S = 0.25
+TOLERANCE = 1e-4
+
+
+@dataclass
+class Result:
+    """`cold_s` runs from opening the model to the first answer, with empty caches and imports aside."""
+
+    failure: str = ""
+    cold_s: float = 0.0
+    kernels: list[str] = field(default_factory=list)
+    slices_ms: list[float] = field(default_factory=list)
+
+    @property
+    def ms(self) -> float:
+        return statistics.median(self.slices_ms)
+
+
+def race(folder: Path, engines: Sequence[str], rounds: int) -> dict[str, Result]:
+    with ExitStack() as stack:
+        caches = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        runners = {name: stack.enter_context(closing(_Runner(name, folder, caches / name))) for name in engines}
+        for seconds in [SLICE_S] * rounds + [0]:
+            for runner in runners.values():
+                runner.ask(seconds)
+        return {name: runner.result for name, runner in runners.items()}
+
+
+class _Runner:
+    """One engine's process, which is paused except while it is asked something."""
+
+    def __init__(self, engine: str, folder: Path, cache: Path) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.pipe, far = context.Pipe()
+        self.process = context.Process(target=_serve, args=(engine, folder, cache, far))
+        self.process.start()
+        far.close()
+        self._listen()
+
+    def ask(self, seconds: float) -> None:
+        """Time one more slice; for 0, make the last check."""
+        if not self.result.failure:
+            self.pipe.send(seconds)
+            os.kill(self.process.pid, signal.SIGCONT)
+            self._listen()
+
+    def _listen(self) -> None:
+        try:
+            self.result = self.pipe.recv() if self.pipe.poll(PATIENCE_S) else Result("hung")
+        except (EOFError, ConnectionError):
+            self.result = Result("crashed")
+        os.kill(self.process.pid, signal.SIGSTOP)
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.join()
+
+
+def _serve(engine: str, folder: Path, cache: Path, pipe: Connection) -> None:
+    """Answer each request with the result so far."""
+    os.environ.update(TENSORWELD_CACHE_DIR=str(cache), TORCHINDUCTOR_CACHE_DIR=str(cache))
+    try:
+        feeds = {name: aligned(array) for name, array in np.load(folder / "inputs.npz").items()}
+        open_model = ENGINES[engine](folder, feeds)
+        start = time.perf_counter()
+        opened = open_model()
+        run = opened.run
+        run()
+        result = Result(cold_s=time.perf_counter() - start, kernels=opened.kernels())
+        if engine != "copy":
+            _check(run(), folder / "expected.npz")
+        pipe.send(result)
+        while seconds := pipe.recv():
+            run()
+            times, deadline = [], time.perf_counter() + seconds
+            while len(times) < 2 or time.perf_counter() < deadline:
+                start = time.perf_counter()
+                run()
+                times.append(time.perf_counter() - start)
+            result.slices_ms.append(statistics.median(times) * 1e3)
+            pipe.send(result)
+        # Other inputs in the same arrays show that no answer was merely remembered.
+        for array in feeds.values():
+            array[...] = np.roll(array, 1, -1)
+        if engine != "copy":
+            _check(run(), folder / "expected_rolled.npz")
+        pipe.send(result)
+    except Exception as failure:
+        pipe.send(Result(f"{type(failure).__name__}: {failure}".splitlines()[0][:200]))
+
+
+def _check(outputs: object, expected: Path) -> None:
+    outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
+    for found, wanted in zip(outputs, np.load(expected).values(), strict=True):
+        if tuple(np.shape(found)) != wanted.shape:
+            raise ValueError(f"shape {np.shape(found)}, expected {wanted.shape}")
+        error = np.linalg.norm(np.asarray(found) - wanted) / max(np.linalg.norm(wanted), 1e-30)
+        if not error < TOLERANCE:
+            raise ValueError(f"wrong answer: relative error {error:.1e}")
