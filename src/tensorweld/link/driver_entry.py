@@ -1,0 +1,293 @@
+"""The entry, as generated code: a built-in Python function that checks arguments, makes outputs and runs a plan.
+
+It holds the GIL except while kernels run. Whatever is rare (a new frame, a larger arena, an error) it asks of Python.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import Structure, c_char, c_int32, c_int64, c_void_p
+
+from tensorweld.ir.dtypes import INT32, INT64, UINT8
+from tensorweld.ir.loop import INDEX, POINTER, Function, Type
+from tensorweld.ir.loop_builder import Value
+from tensorweld.ir.target import Target
+from tensorweld.link.driver_builder import C_INT, FLAG, Record, SystemBuilder
+from tensorweld.link.driver_bytecode import Outcome
+from tensorweld.link.driver_outputs import LEAST_POOLED_BYTES
+from tensorweld.link.driver_records import Frame, Program, TensorRecord
+
+PYTHON_IMPORTS = (
+    "PyErr_Clear",
+    "PyEval_RestoreThread",
+    "PyEval_SaveThread",
+    "PyLong_AsVoidPtr",
+    "PyLong_FromVoidPtr",
+    "PyObject_CallOneArg",
+    "PySequence_Tuple",
+    "PyTuple_New",
+    "PyType_IsSubtype",
+    "PyUnicode_Compare",
+    "Py_DecRef",
+    "Py_IncRef",
+)
+# Positions in NumPy's table of functions, which are fixed for all of NumPy 2.
+NUMPY_IMPORTS = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182, "PyDataMem_SetHandler": 304}
+# NPY_ARRAY_C_CONTIGUOUS and NPY_ARRAY_ALIGNED; and NPY_ARRAY_WRITEABLE.
+_READABLE = 0x0001 | 0x0100
+_WRITABLE = _READABLE | 0x0400
+
+# Every object's header ends with its type.
+_HEADER = (("counts", c_char * (object.__basicsize__ - 8)), ("type", c_void_p))
+
+
+class ArrayObject(Structure):
+    """The start of NumPy's PyArrayObject."""
+
+    _fields_ = (
+        *_HEADER,
+        ("data", c_void_p),
+        ("rank", c_int32),
+        ("dimensions", c_void_p),
+        ("strides", c_void_p),
+        ("base", c_void_p),
+        ("dtype", c_void_p),
+        ("flags", c_int32),
+    )
+
+
+class _TupleObject(Structure):
+    _fields_ = (*_HEADER, ("size", c_int64))
+
+
+def entry_functions(target: Target) -> list[Function]:
+    return [part(target) for part in (_ask, _fits, _take_inputs, _take_outputs, _new_outputs, _call_in_frame, _entry)]
+
+
+def _item_address(builder: SystemBuilder, items: Value, position: Value | int) -> Value:
+    return builder.word(builder.offset(items, tuple.__basicsize__), position)
+
+
+def _item(builder: SystemBuilder, items: Value, position: Value | int) -> Value:
+    return builder.load(_item_address(builder, items, position), POINTER)
+
+
+@contextmanager
+def _each_tensor(builder: SystemBuilder, program: Record, frame: Record, kind: str) -> Iterator[tuple[Value, Record]]:
+    """Loop over the position and the record of each "input" or each "output"."""
+    cursor = builder.variable(POINTER, builder.offset(frame.pointer, program[f"{kind}s"]))
+    with builder.loop(0, program[f"{kind}_count"]) as position:
+        tensor = Record(TensorRecord, cursor.get())
+        cursor.set(builder.word(tensor.tail, tensor["rank"]))
+        yield position, tensor
+
+
+def _call_builder(name: str, more: int, returns: Type, target: Target) -> tuple[SystemBuilder, Record, Record]:
+    """A function of a program, a frame and so many more pointers."""
+    builder = SystemBuilder(name, [POINTER] * (2 + more), returns, target)
+    return builder, Record(Program, builder.parameters[0]), Record(Frame, builder.parameters[1])
+
+
+def _ask(target: Target) -> Function:
+    """`ask(method, frame)` calls Python, which gives a frame's address or raises. Null stands for an exception."""
+    builder = SystemBuilder("ask", [POINTER, POINTER], POINTER, target)
+    method, frame = builder.parameters
+    argument = builder.invoke("PyLong_FromVoidPtr", frame, returns=POINTER)
+    builder.leave_if(builder.is_null(argument), argument)
+    answer = builder.invoke("PyObject_CallOneArg", method, argument, returns=POINTER)
+    builder.invoke("Py_DecRef", argument)
+    builder.leave_if(builder.is_null(answer), answer)
+    address = builder.invoke("PyLong_AsVoidPtr", answer, returns=POINTER)
+    builder.invoke("Py_DecRef", answer)
+    builder.leave(address)
+    return builder.finish()
+
+
+def _fits(target: Target) -> Function:
+    """`fits(program, tensor, object, flags)`: whether it is an array with those flags, of that dtype and rank."""
+    builder = SystemBuilder("fits", [POINTER, POINTER, POINTER, C_INT], FLAG, target)
+    program, tensor, array = map(Record, (Program, TensorRecord, ArrayObject), builder.parameters)
+    flags = builder.parameters[3]
+    with builder.when(~builder.same(array["type"], program["array_type"])):
+        derived = builder.invoke("PyType_IsSubtype", array["type"], program["array_type"], returns=C_INT)
+        builder.leave_if(derived.equal(0), False)
+    builder.leave_if((array["flags"] & flags).not_equal(flags), False)
+    builder.leave_if(array["rank"].convert(INT64).not_equal(tensor["rank"]), False)
+    builder.leave_if(builder.same(array["dtype"], tensor["dtype"]), True)
+    equivalent = builder.invoke("PyArray_EquivTypes", array["dtype"], tensor["dtype"], returns=Type(UINT8))
+    builder.leave(equivalent.not_equal(0))
+    return builder.finish()
+
+
+def _take_arrays(name: str, kind: str, target: Target) -> Function:
+    builder, program, frame = _call_builder(name, 1, FLAG, target)
+    arrays = builder.parameters[2]
+    flags = builder.c_int(_READABLE if kind == "input" else _WRITABLE)
+    builder.leave_if(Record(_TupleObject, arrays)["size"].not_equal(program[f"{kind}_count"]), False)
+    with _each_tensor(builder, program, frame, kind) as (position, tensor):
+        array = Record(ArrayObject, _item(builder, arrays, position))
+        fits = builder.invoke("fits", program.pointer, tensor.pointer, array.pointer, flags, returns=FLAG)
+        builder.leave_if(~fits, False)
+        tensor["data"] = array["data"]
+        with builder.loop(0, tensor["rank"]) as axis:
+            extent = builder.load(builder.word(array["dimensions"], axis), INDEX)
+            known = builder.word(tensor.tail, axis)
+            with builder.when(extent.not_equal(builder.load(known, INDEX))):
+                if kind == "input":
+                    builder.store(known, extent)
+                    frame["sized"] = 0
+                else:
+                    builder.leave(False)
+    builder.leave(True)
+    return builder.finish()
+
+
+def _take_inputs(target: Target) -> Function:
+    """`take_inputs(program, frame, arrays)`: whether they fit, sizes apart. A new size clears the frame's `sized`."""
+    return _take_arrays("take_inputs", "input", target)
+
+
+def _take_outputs(target: Target) -> Function:
+    """`take_outputs(program, frame, arrays)`: whether they fit."""
+    return _take_arrays("take_outputs", "output", target)
+
+
+def _new_outputs(target: Target) -> Function:
+    """`new_outputs(program, frame)` gives a tuple of arrays, or null with an exception set."""
+    builder, program, frame = _call_builder("new_outputs", 0, POINTER, target)
+    null = builder.null()
+    outputs = builder.invoke("PyTuple_New", program["output_count"], returns=POINTER)
+    builder.leave_if(builder.is_null(outputs), null)
+    made = builder.variable(INDEX, 0)
+
+    def make(*, pooled: bool) -> None:
+        with (
+            _each_tensor(builder, program, frame, "output") as (position, tensor),
+            builder.when((tensor["bytes"] >= LEAST_POOLED_BYTES).equal(pooled)),
+        ):
+            # NumPy takes over a reference to the dtype.
+            builder.invoke("Py_IncRef", tensor["dtype"])
+            form = (program["array_type"], tensor["dtype"], tensor["rank"].convert(INT32), tensor.tail)
+            array = builder.invoke("PyArray_NewFromDescr", *form, null, null, builder.c_int(0), null, returns=POINTER)
+            with builder.when(builder.is_null(array)):
+                builder.invoke("PyErr_Clear")
+            with builder.otherwise():
+                builder.store(_item_address(builder, outputs, position), array)
+                tensor["data"] = Record(ArrayObject, array)["data"]
+                made.set(made.get() + 1)
+
+    make(pooled=False)
+    builder.leave_if(made.get().equal(program["output_count"]), outputs)
+    # An array remembers the handler that it was made under, and gives its memory back to that one.
+    usual = builder.invoke("PyDataMem_SetHandler", program["output_handler"], returns=POINTER)
+    with builder.when(~builder.is_null(usual)):
+        make(pooled=True)
+        ours = builder.invoke("PyDataMem_SetHandler", usual, returns=POINTER)
+        builder.invoke("Py_DecRef", usual)
+        builder.invoke("Py_DecRef", ours)
+        builder.leave_if(made.get().equal(program["output_count"]) & ~builder.is_null(ours), outputs)
+    builder.invoke("PyErr_Clear")
+    builder.invoke("Py_DecRef", outputs)
+    builder.leave(builder.invoke("ask", program["raise_too_large"], frame.pointer, returns=POINTER))
+    return builder.finish()
+
+
+def _call_in_frame(target: Target) -> Function:
+    """`call_in_frame(program, frame, inputs, out)` takes tuples, or null for no `out`, and gives the call's result."""
+    builder, program, frame = _call_builder("call_in_frame", 2, POINTER, target)
+    inputs, out = builder.parameters[2:]
+    both = (program.pointer, frame.pointer)
+
+    def ask(method: str) -> Value:
+        return builder.invoke("ask", program[method], frame.pointer, returns=POINTER)
+
+    def evaluate(code: str) -> Value:
+        return builder.invoke("evaluate", program[code], frame.pointer, returns=INDEX)
+
+    def decline_if(condition: Value) -> None:
+        with builder.when(condition):
+            builder.invoke("Py_IncRef", program["none"])
+            builder.leave(program["none"])
+
+    decline_if(~builder.invoke("take_inputs", *both, inputs, returns=FLAG))
+    with builder.when(frame["sized"].equal(0)):
+        outcome = evaluate("size_code")
+        decline_if(outcome.equal(Outcome.MISMATCH))
+        with builder.when(outcome.equal(Outcome.OVERFLOW)):
+            builder.leave(ask("raise_too_large"))
+        with builder.when(frame["arena_bytes"] > frame["arena_capacity"]):
+            builder.leave_if(builder.is_null(ask("grow_arena")), builder.null())
+        evaluate("arena_code")
+        frame["sized"] = 1
+
+    outputs = builder.variable(POINTER, out)
+    with builder.when(builder.is_null(out)):
+        outputs.set(builder.invoke("new_outputs", *both, returns=POINTER))
+        builder.leave_if(builder.is_null(outputs.get()), builder.null())
+    with builder.otherwise():
+        decline_if(~builder.invoke("take_outputs", *both, out, returns=FLAG))
+        builder.invoke("Py_IncRef", out)
+    evaluate("call_code")
+
+    with builder.when(frame["failed"].not_equal(0)):
+        frame["failed"] = 0
+    with builder.when(builder.is_null(program["run_step_by_step"])):
+        state = builder.invoke("PyEval_SaveThread", returns=POINTER)
+        steps = builder.offset(frame.pointer, program["steps"])
+        builder.invoke("run_steps", frame.pointer, steps, program["step_count"])
+        builder.invoke("PyEval_RestoreThread", state)
+    with builder.otherwise(), builder.when(builder.is_null(ask("run_step_by_step"))):
+        builder.invoke("Py_DecRef", outputs.get())
+        builder.leave(builder.null())
+    builder.leave_if(frame["failed"].equal(0), outputs.get())
+    builder.invoke("Py_DecRef", outputs.get())
+    builder.leave(ask("raise_bad_index"))
+    return builder.finish()
+
+
+def _entry(target: Target) -> Function:
+    """`run(inputs, /, out=None)`, for METH_FASTCALL | METH_KEYWORDS. `self` is a tuple, first the program's array."""
+    builder = SystemBuilder("entry", [POINTER, POINTER, INDEX, POINTER], POINTER, target)
+    owner, arguments, positional, keywords = builder.parameters
+    program = Record(Program, Record(ArrayObject, _item(builder, owner, 0))["data"])
+    null = builder.null()
+
+    def refuse_if(condition: Value) -> None:
+        with builder.when(condition):
+            builder.leave(builder.invoke("ask", program["raise_bad_call"], null, returns=POINTER))
+
+    count = builder.variable(INDEX, positional)
+    with builder.when(~builder.is_null(keywords)), builder.loop(0, Record(_TupleObject, keywords)["size"]) as position:
+        keyword = _item(builder, keywords, position)
+        refuse_if(builder.invoke("PyUnicode_Compare", keyword, program["out_keyword"], returns=C_INT).not_equal(0))
+        count.set(count.get() + 1)
+    refuse_if((positional < 1) | (count.get() > 2))
+
+    # Tuples of our own keep the arrays alive, whatever other threads do to the caller's lists meanwhile.
+    inputs = builder.invoke("PySequence_Tuple", builder.load(arguments, POINTER), returns=POINTER)
+    builder.leave_if(builder.is_null(inputs), null)
+    out = builder.variable(POINTER, null)
+    with builder.when(count.get().equal(2)):
+        given = builder.load(builder.word(arguments, 1), POINTER)
+        with builder.when(~builder.same(given, program["none"])):
+            out.set(builder.invoke("PySequence_Tuple", given, returns=POINTER))
+            with builder.when(builder.is_null(out.get())):
+                builder.invoke("Py_DecRef", inputs)
+                builder.leave(null)
+
+    taken, result = builder.variable(POINTER, program["idle_frame"]), builder.variable(POINTER, null)
+    with builder.when(builder.is_null(taken.get())):
+        taken.set(builder.invoke("ask", program["add_frame"], null, returns=POINTER))
+    with builder.otherwise():
+        program["idle_frame"] = Record(Frame, taken.get())["next_idle"]
+    frame = Record(Frame, taken.get())
+    with builder.when(~builder.is_null(frame.pointer)):
+        result.set(builder.invoke("call_in_frame", program.pointer, frame.pointer, inputs, out.get(), returns=POINTER))
+        frame["next_idle"] = program["idle_frame"]
+        program["idle_frame"] = frame.pointer
+    # Py_DecRef accepts null.
+    builder.invoke("Py_DecRef", inputs)
+    builder.invoke("Py_DecRef", out.get())
+    builder.leave(result.get())
+    return builder.finish()

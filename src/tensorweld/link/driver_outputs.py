@@ -1,0 +1,158 @@
+"""The pool of large outputs, as generated code: an allocator for NumPy that keeps freed blocks for the next call.
+
+NumPy calls it with the GIL held, which is its only lock.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from ctypes import Structure, c_int64, c_void_p
+
+from tensorweld.ir.loop import INDEX, POINTER, VOID, Function
+from tensorweld.ir.loop_builder import Value
+from tensorweld.ir.target import Target
+from tensorweld.link.driver_builder import C_INT, WORD_BYTES, Record, SystemBuilder
+from tensorweld.runtime.memory import HUGE_PAGE
+
+IMPORTS = ("madvise", "memmove", "memset", "mmap", "munmap")
+
+# The C library's own free lists serve smaller outputs without page faults.
+LEAST_POOLED_BYTES = 64 << 10
+MOST_IDLE_BYTES = 512 << 20
+MOST_IDLE_BLOCKS = 1024
+_LARGEST_BLOCK = 1 << 60
+
+
+class OutputPool(Structure):
+    """The idle blocks, oldest first."""
+
+    _fields_ = (
+        ("count", c_int64),
+        ("idle_bytes", c_int64),
+        ("capacities", c_int64 * MOST_IDLE_BLOCKS),
+        ("blocks", c_void_p * MOST_IDLE_BLOCKS),
+    )
+
+
+class _Header(Structure):
+    """Lies just before each block."""
+
+    _fields_ = (("mapping", c_void_p), ("mapping_bytes", c_int64), ("capacity", c_int64))
+
+
+def output_functions(target: Target) -> list[Function]:
+    parts = (_remove, _trim, _map_block, _output_malloc, _output_calloc, _output_realloc, _output_free)
+    return [part(target) for part in parts]
+
+
+def _header(builder: SystemBuilder, block: Value) -> Record:
+    return Record(_Header, builder.offset(block, -ctypes.sizeof(_Header)))
+
+
+def _unmap(builder: SystemBuilder, block: Value) -> None:
+    header = _header(builder, block)
+    builder.invoke("munmap", header["mapping"], header["mapping_bytes"], returns=C_INT)
+
+
+def _remove(target: Target) -> Function:
+    """`remove_block(pool, position)` takes an idle block out of the pool."""
+    builder = SystemBuilder("remove_block", [POINTER, INDEX], POINTER, target)
+    pool, position = Record(OutputPool, builder.parameters[0]), builder.parameters[1]
+    capacity, block = (builder.word(pool.at(field), position) for field in ("capacities", "blocks"))
+    result = builder.load(block, POINTER)
+    pool["idle_bytes"] -= builder.load(capacity, INDEX)
+    pool["count"] -= 1
+    for entry in (capacity, block):
+        later_bytes = (pool["count"] - position) * WORD_BYTES
+        builder.invoke("memmove", entry, builder.word(entry, 1), later_bytes, returns=POINTER)
+    builder.leave(result)
+    return builder.finish()
+
+
+def _trim(target: Target) -> Function:
+    """`trim_outputs(pool, limit)` unmaps the oldest blocks, down to `limit` bytes and room for one more block."""
+    builder = SystemBuilder("trim_outputs", [POINTER, INDEX], VOID, target)
+    pool, limit = Record(OutputPool, builder.parameters[0]), builder.parameters[1]
+    with builder.forever():
+        builder.break_if((pool["idle_bytes"] <= limit) & (pool["count"] < MOST_IDLE_BLOCKS))
+        _unmap(builder, builder.invoke("remove_block", pool.pointer, 0, returns=POINTER))
+    return builder.finish()
+
+
+def _map_block(target: Target) -> Function:
+    """`map_block(capacity)` gives a new block on a page boundary, or null."""
+    builder = SystemBuilder("map_block", [INDEX], POINTER, target)
+    (capacity,) = builder.parameters
+    # As in `allocate`, a huge page is worth having when at least half of it is used.
+    advised = (capacity + HUGE_PAGE // 2) & -HUGE_PAGE
+    alignment = builder.select(advised > 0, HUGE_PAGE, mmap.PAGESIZE)
+    mapping_bytes = builder.apply("max", capacity, advised) + alignment
+    options = map(builder.c_int, (mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1))
+    mapping = builder.invoke("mmap", builder.null(), mapping_bytes, *options, 0, returns=POINTER)
+    builder.leave_if(builder.address(mapping).equal(-1), builder.null())
+    block = builder.offset(mapping, alignment - (builder.address(mapping) & (alignment - 1)))
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        builder.invoke("madvise", block, advised, builder.c_int(mmap.MADV_HUGEPAGE), returns=C_INT)
+    header = _header(builder, block)
+    header["mapping"], header["mapping_bytes"], header["capacity"] = mapping, mapping_bytes, capacity
+    builder.leave(block)
+    return builder.finish()
+
+
+def _output_malloc(target: Target) -> Function:
+    builder = SystemBuilder("output_malloc", [POINTER, INDEX], POINTER, target)
+    pool, size = Record(OutputPool, builder.parameters[0]), builder.parameters[1]
+    builder.leave_if((size < 0) | (size > _LARGEST_BLOCK), builder.null())
+    # Four capacities to each doubling, so that an output which grows from call to call still finds a block.
+    granule = builder.variable(INDEX, LEAST_POOLED_BYTES // 4)
+    with builder.forever():
+        builder.break_if(size <= granule.get() * 8)
+        granule.set(granule.get() * 2)
+    capacity = (builder.apply("max", size, 1) + granule.get() - 1) & -granule.get()
+    count = pool["count"]
+    # The newest block is the likeliest to be in the processor's caches.
+    with builder.loop(0, count) as age:
+        position = count - 1 - age
+        with builder.when(builder.load(builder.word(pool.at("capacities"), position), INDEX).equal(capacity)):
+            builder.leave(builder.invoke("remove_block", pool.pointer, position, returns=POINTER))
+    builder.leave(builder.invoke("map_block", capacity, returns=POINTER))
+    return builder.finish()
+
+
+def _output_calloc(target: Target) -> Function:
+    builder = SystemBuilder("output_calloc", [POINTER, INDEX, INDEX], POINTER, target)
+    pool, count, item_bytes = builder.parameters
+    builder.leave_if(builder.overflows("mul", count, item_bytes), builder.null())
+    block = builder.invoke("output_malloc", pool, count * item_bytes, returns=POINTER)
+    builder.leave_if(builder.is_null(block), block)
+    builder.leave(builder.invoke("memset", block, builder.c_int(0), count * item_bytes, returns=POINTER))
+    return builder.finish()
+
+
+def _output_realloc(target: Target) -> Function:
+    builder = SystemBuilder("output_realloc", [POINTER, POINTER, INDEX], POINTER, target)
+    pool, old, size = builder.parameters
+    block = builder.invoke("output_malloc", pool, size, returns=POINTER)
+    builder.leave_if(builder.is_null(block) | builder.is_null(old), block)
+    kept = builder.apply("min", size, _header(builder, old)["capacity"])
+    builder.invoke("memmove", block, old, kept, returns=POINTER)
+    builder.invoke("output_free", pool, old, kept)
+    builder.leave(block)
+    return builder.finish()
+
+
+def _output_free(target: Target) -> Function:
+    builder = SystemBuilder("output_free", [POINTER, POINTER, INDEX], VOID, target)
+    pool, block = Record(OutputPool, builder.parameters[0]), builder.parameters[1]
+    builder.leave_if(builder.is_null(block))
+    capacity = _header(builder, block)["capacity"]
+    with builder.when(capacity > MOST_IDLE_BYTES):
+        _unmap(builder, block)
+        builder.leave()
+    builder.invoke("trim_outputs", pool.pointer, MOST_IDLE_BYTES - capacity)
+    builder.store(builder.word(pool.at("capacities"), pool["count"]), capacity)
+    builder.store(builder.word(pool.at("blocks"), pool["count"]), block)
+    pool["count"] += 1
+    pool["idle_bytes"] += capacity
+    return builder.finish()

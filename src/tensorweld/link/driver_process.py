@@ -1,0 +1,146 @@
+"""What a process has one of: the driver's compiled code, the thread pool and the pool of outputs."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable
+from ctypes import Structure, c_char, c_char_p, c_int, c_int64, c_uint8, c_void_p, py_object
+from functools import cache
+from importlib import import_module
+from mmap import PAGESIZE
+from typing import Any
+
+import llvmlite.binding as llvm
+import xxhash
+
+from tensorweld.backends.cpu.codegen import object_code
+from tensorweld.errors import UnsupportedError
+from tensorweld.ir.loop import Function, format_function
+from tensorweld.ir.target import Target
+from tensorweld.link import driver_entry, driver_outputs, driver_pool
+from tensorweld.link.driver_bytecode import evaluate
+from tensorweld.link.driver_records import Pool, Seat
+from tensorweld.runtime.cache import KernelCache, source_digest
+from tensorweld.runtime.loader import Library
+from tensorweld.runtime.memory import address_of, allocate
+from tensorweld.runtime.threads import MOST_THREADS
+
+_ALLOCATOR = ("output_malloc", "output_calloc", "output_realloc", "output_free")
+_FASTCALL_WITH_KEYWORDS = 0x0080 | 0x0002
+_HANDLER_CAPSULE_NAME = b"mem_handler"
+
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class _MethodDefinition(Structure):
+    """CPython's PyMethodDef."""
+
+    _fields_ = (("name", c_char_p), ("function", c_void_p), ("flags", c_int), ("documentation", c_char_p))
+
+
+class _MemoryHandler(Structure):
+    """NumPy's PyDataMem_Handler, in version 1."""
+
+    _fields_ = (("name", c_char * 127), ("version", c_uint8), ("context", c_void_p), ("allocator", c_void_p * 4))
+
+
+def driver_functions(target: Target) -> list[Function]:
+    return [
+        evaluate(target),
+        *driver_pool.pool_functions(target),
+        *driver_outputs.output_functions(target),
+        *driver_entry.entry_functions(target),
+    ]
+
+
+def _driver_code() -> bytes:
+    """The driver for any processor of this kind. It gains nothing from newer instructions."""
+    triple = llvm.get_process_triple()
+    target = Target(triple, "x86-64" if triple.startswith("x86_64") else "generic", ())
+    key = (source_digest(), target, PAGESIZE, object.__basicsize__, tuple.__basicsize__)
+    name = f"Driver_{xxhash.xxh3_128_hexdigest(repr(key).encode())}"
+    store = KernelCache(counted=False)
+    code = store.load(name)
+    if code is None:
+        functions = driver_functions(target)
+        code = object_code(functions, target)
+        store.store(name, code, "\n".join(map(format_function, functions)), {"triple": triple})
+    return code
+
+
+def _python_function(name: str, returns: Any, *parameters: Any) -> Any:
+    # A prototype of our own, since the types set on `ctypes.pythonapi`'s functions are shared with other packages.
+    return ctypes.PYFUNCTYPE(returns, *parameters)((name, ctypes.pythonapi))
+
+
+def _imports() -> dict[str, int]:
+    def address(function: Any) -> int:
+        return ctypes.cast(function, c_void_p).value or 0
+
+    libc = ctypes.CDLL(None)
+    capsule = import_module("numpy._core._multiarray_umath")._ARRAY_API
+    table = _python_function("PyCapsule_GetPointer", ctypes.POINTER(c_void_p), py_object, c_char_p)(capsule, None)
+    return (
+        {name: address(libc[name]) for name in (*driver_pool.IMPORTS, *driver_outputs.IMPORTS)}
+        | {name: address(ctypes.pythonapi[name]) for name in driver_entry.PYTHON_IMPORTS}
+        | {name: table[position] for name, position in driver_entry.NUMPY_IMPORTS.items()}
+    )
+
+
+class Process:
+    """It is never freed: workers run its code, and outputs return to it, until the process ends."""
+
+    def __init__(self) -> None:
+        if not getattr(sys, "_is_gil_enabled", lambda: True)():
+            raise UnsupportedError("tensorweld needs the GIL, which is off in this Python. Run it with PYTHON_GIL=1.")
+        exports = ("entry", "run_steps", "worker_main", "trim_outputs", *_ALLOCATOR)
+        self._library = Library([_driver_code()], exports, _imports())
+        address = self._library.address
+        self.run_steps = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)(address("run_steps"))
+        self._trim_outputs = ctypes.PYFUNCTYPE(None, c_void_p, c_int64)(address("trim_outputs"))
+        self._entry = _MethodDefinition(b"run", address("entry"), _FASTCALL_WITH_KEYWORDS, None)
+
+        self._seats = allocate(MOST_THREADS * ctypes.sizeof(Seat))
+        self._empty_seats()
+        self.pool = Pool(address_of(self._seats), 0, address("worker_main"))
+        os.register_at_fork(after_in_child=self._empty_seats)
+
+        self.outputs = driver_outputs.OutputPool()
+        self._handler = _MemoryHandler(
+            b"tensorweld_outputs", 1, ctypes.addressof(self.outputs), tuple(map(address, _ALLOCATOR))
+        )
+        self._capsule_name = ctypes.create_string_buffer(_HANDLER_CAPSULE_NAME)
+        self.output_handler = _python_function("PyCapsule_New", py_object, c_void_p, c_void_p, c_void_p)(
+            ctypes.addressof(self._handler), ctypes.addressof(self._capsule_name), None
+        )
+        _python_function("Py_IncRef", None, py_object)(self)
+
+    def _empty_seats(self) -> None:
+        """A forked child has none of the workers, so it starts its own."""
+        self._seats[:] = 0
+
+    def provide_seats(self, count: int) -> None:
+        """Let so many workers run. Each starts when it is first needed."""
+        with _lock:
+            self.pool.seat_count = max(self.pool.seat_count, count)
+
+    def release_idle_outputs(self) -> None:
+        self._trim_outputs(ctypes.addressof(self.outputs), 0)
+
+    def entry(self, owner: tuple[object, ...]) -> Callable[..., Any]:
+        """The entry as a Python function. `owner` is the program's array, and then all that it points to."""
+        new_function = _python_function("PyCFunction_NewEx", py_object, c_void_p, py_object, c_void_p)
+        function: Callable[..., Any] = new_function(ctypes.addressof(self._entry), owner, None)
+        return function
+
+
+_only_process = cache(Process)
+
+
+def process() -> Process:
+    with _lock:
+        return _only_process()

@@ -1,0 +1,181 @@
+"""Turns a plan into what the driver reads: a frame to copy for each concurrent call, and bytecode that fills it."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorweld.ir.dtypes import INT64, Array
+from tensorweld.ir.plan import Launch, Place, Plan, Step, TensorType
+from tensorweld.ir.symbolic import Symbol
+from tensorweld.link.driver_builder import WORD_BYTES, Layout
+from tensorweld.link.driver_bytecode import Assembler, Op, Term, Word
+from tensorweld.link.driver_records import Frame, LaunchRecord, StepRecord, TensorRecord
+
+# Kernels may read this far past the end of a slot or of their scratch.
+PADDING_BYTES = 256
+# In cycles: the work that pays for handing a share to a thread, and for claiming a run of it.
+WORK_PER_THREAD = 3_000
+WORK_PER_RUN = 1_500
+# A step has about this many units at most, so that a range of them fits in one word.
+_MOST_UNITS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Tables:
+    """Offsets are in bytes from the start of the frame. `steps` ends with the end of the last step."""
+
+    frame: Array
+    size_code: Array
+    arena_code: Array
+    call_code: Array
+    inputs: int
+    outputs: int
+    steps: tuple[int, ...]
+    launches: dict[int, Launch]
+
+
+@dataclass(frozen=True)
+class _Placed:
+    """A record in the frame, from word `start` on."""
+
+    layout: Layout
+    start: int
+
+    def __getitem__(self, field: str) -> Word:
+        return Word(self.start + getattr(self.layout, field).offset // WORD_BYTES)
+
+    def tail(self, position: int) -> Word:
+        return Word(self.start + ctypes.sizeof(self.layout) // WORD_BYTES + position)
+
+
+def build_tables(plan: Plan, kernel_address: Callable[[str], int], weights: Sequence[int], threads: int) -> Tables:
+    """The tables hold the addresses of the plan's dtypes, so the plan must outlive them."""
+    code = Assembler()
+
+    def place(layout: Layout, tail_words: int) -> _Placed:
+        return _Placed(layout, code.reserve(ctypes.sizeof(layout) // WORD_BYTES + tail_words))
+
+    # The caller writes to the tensors on every call, so they share no cache line with what workers read.
+    frame = place(Frame, threads + 16)
+    inputs_start = len(code.words)
+    inputs = [place(TensorRecord, len(tensor.shape)) for tensor in plan.inputs]
+    outputs_start = len(code.words)
+    outputs = [place(TensorRecord, len(tensor.shape)) for tensor in plan.outputs]
+    code.reserve(16)
+    steps: list[tuple[_Placed, list[_Placed]]] = []
+    launches: list[tuple[Launch, _Placed]] = []
+    for step in plan.steps:
+        head = place(StepRecord, 0)
+        for launch in step.launches:
+            record = place(LaunchRecord, len(launch.buffers) + len(launch.sizes))
+            code.assign(record["record_bytes"], (len(code.words) - record.start) * WORD_BYTES)
+            launches.append((launch, record))
+        code.assign(head["record_bytes"], (len(code.words) - head.start) * WORD_BYTES)
+        steps.append((head, [record for _, record in launches[len(launches) - len(step.launches) :]]))
+    steps_end = len(code.words)
+
+    for tensor, record in zip((*plan.inputs, *plan.outputs), (*inputs, *outputs), strict=True):
+        code.assign(record["dtype"], id(tensor.dtype))
+        code.assign(record["rank"], len(tensor.shape))
+    _check_inputs(code, plan, inputs)
+    for tensor, record in zip(plan.outputs, outputs, strict=True):
+        _size_output(code, tensor, record)
+    shared = [_share_out(code, step, *records, threads) for step, records in zip(plan.steps, steps, strict=True)]
+    code.assign(frame["shared_work"], code.fold(Op.ADD, shared, 0))
+    for launch, record in launches:
+        code.assign(record["kernel"], kernel_address(launch.kernel))
+        for position, size in enumerate(launch.sizes, len(launch.buffers)):
+            code.assign(record.tail(position), code.size(size))
+    offsets = _lay_out_arena(code, plan, frame, threads)
+    size_code = code.take_code()
+
+    buffers = [(buffer, record.tail(k)) for launch, record in launches for k, buffer in enumerate(launch.buffers)]
+    for buffer, argument in [*buffers, (Place("slot", len(plan.slots)), frame["scratch"])]:
+        if buffer.space == "slot":
+            code.emit(Op.ADD, frame["arena"], offsets[buffer.position], argument)
+        elif buffer.space == "weight":
+            code.assign(argument, weights[buffer.position])
+    arena_code = code.take_code()
+
+    for buffer, argument in buffers:
+        if buffer.space in ("input", "output"):
+            code.assign(argument, (inputs if buffer.space == "input" else outputs)[buffer.position]["data"])
+    call_code = code.take_code()
+
+    return Tables(
+        np.array(code.words, INT64),
+        size_code,
+        arena_code,
+        call_code,
+        inputs_start * WORD_BYTES,
+        outputs_start * WORD_BYTES,
+        (*(head.start * WORD_BYTES for head, _ in steps), steps_end * WORD_BYTES),
+        {record.start * WORD_BYTES: launch for launch, record in launches},
+    )
+
+
+def _check_inputs(code: Assembler, plan: Plan, records: Sequence[_Placed]) -> None:
+    dimensions = [
+        (extent, record.tail(position))
+        for tensor, record in zip(plan.inputs, records, strict=True)
+        for position, extent in enumerate(tensor.shape)
+    ]
+    for extent, word in dimensions:
+        if isinstance(extent, Symbol):
+            code.bind(extent, word)
+    for guard in plan.guards:
+        code.require(guard)
+    for extent, word in dimensions:
+        if (expected := code.size(extent)) != word:
+            code.emit(Op.REQUIRE_EQUAL, word, expected)
+
+
+def _size_output(code: Assembler, tensor: TensorType, record: _Placed) -> None:
+    extents = [code.size(extent) for extent in tensor.shape]
+    for position, extent in enumerate(extents):
+        code.emit(Op.REQUIRE_AT_LEAST, extent, 0)
+        code.assign(record.tail(position), extent)
+    code.assign(record["bytes"], code.fold(Op.MULTIPLY, extents, tensor.dtype.itemsize))
+
+
+def _share_out(code: Assembler, step: Step, head: _Placed, records: Sequence[_Placed], threads: int) -> Term:
+    """Cut a step into units, each the cost of its cheapest task. Gives its work if threads share it, else 0."""
+    tasks = [code.apply(Op.MAXIMUM, code.size(launch.tasks), 0) for launch in step.launches]
+    costs = [
+        code.apply(Op.MAXIMUM, code.apply(Op.DIVIDE, code.size(launch.work), code.apply(Op.MAXIMUM, count, 1)), 1)
+        for launch, count in zip(step.launches, tasks, strict=True)
+    ]
+    works = [code.apply(Op.MULTIPLY, cost, count) for cost, count in zip(costs, tasks, strict=True)]
+    work = code.fold(Op.ADD, works, 0)
+    cheapest = code.fold(Op.MINIMUM, costs[1:], costs[0]) if costs else 1
+    unit = code.apply(Op.MAXIMUM, cheapest, code.ceil_divide(work, _MOST_UNITS))
+    units = [code.ceil_divide(part, unit) for part in works]
+    for record, count, own_units in zip(records, tasks, units, strict=True):
+        code.assign(record["tasks"], count)
+        code.assign(record["units"], own_units)
+    all_tasks = code.fold(Op.ADD, tasks, 0)
+    # The pool multiplies units by tasks, unchecked.
+    code.emit(Op.MULTIPLY, all_tasks, 2 * _MOST_UNITS, Word(code.reserve(1)))
+    sharers = code.fold(Op.MINIMUM, [all_tasks, code.apply(Op.DIVIDE, work, WORK_PER_THREAD)], threads)
+    code.assign(head["units"], code.fold(Op.ADD, units, 0))
+    code.assign(head["least_run"], code.ceil_divide(WORK_PER_RUN, unit))
+    code.assign(head["threads"], sharers)
+    return code.apply(Op.MULTIPLY, work, code.apply(Op.MINIMUM, code.apply(Op.DIVIDE, sharers, 2), 1))
+
+
+def _lay_out_arena(code: Assembler, plan: Plan, frame: _Placed, threads: int) -> list[Term]:
+    """The offset of each slot, and then that of the threads' scratch."""
+    offsets: list[Term] = [0]
+    for size in plan.slots:
+        offsets.append(code.apply(Op.ADD, code.apply(Op.MAXIMUM, code.size(size), 0), offsets[-1]))
+    offsets[-1] = code.apply(Op.ADD, offsets[-1], PADDING_BYTES)
+    needs = dict.fromkeys(launch.scratch_bytes for step in plan.steps for launch in step.launches)
+    scratch = code.fold(Op.MAXIMUM, map(code.size, needs), WORD_BYTES)
+    stride = code.apply(Op.MULTIPLY, code.ceil_divide(code.apply(Op.ADD, scratch, PADDING_BYTES), 128), 128)
+    code.assign(frame["scratch_stride"], stride)
+    code.assign(frame["arena_bytes"], code.apply(Op.ADD, code.apply(Op.MULTIPLY, stride, threads), offsets[-1]))
+    return offsets

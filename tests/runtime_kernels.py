@@ -1,0 +1,119 @@
+"""Small kernels, built by hand, and plans around them, for the tests of the runtime."""
+
+from functools import cache
+
+from tensorweld.backends.cpu.codegen import object_code
+from tensorweld.backends.cpu.targets import host_target
+from tensorweld.ir.dtypes import FLOAT32, INT64
+from tensorweld.ir.loop import INDEX, POINTER, Type
+from tensorweld.ir.plan import Launch, Place, Plan, Step, TensorType
+from tensorweld.ir.symbolic import Symbol, round_up
+from tensorweld.link.driver import Executable
+from tensorweld.link.driver_builder import C_INT, SystemBuilder
+from tensorweld.runtime.loader import Library
+
+N = Symbol("n")
+# Enough work to wake every worker.
+HEAVY = 10_000_000
+
+
+def _kernel(buffers):
+    """Makes a kernel of `body(builder, task, scratch, *buffers)`, which may read a size at a buffer's place."""
+
+    def build(body):
+        builder = SystemBuilder(body.__name__, [POINTER, INDEX, INDEX, POINTER], C_INT, host_target())
+        arguments, first, end, scratch = builder.parameters
+        pointers = [builder.load(builder.word(arguments, k), POINTER) for k in range(buffers)]
+        with builder.loop(first, end, nonempty=True) as task:
+            body(builder, task, scratch, *pointers)
+        builder.leave(0)
+        return builder.finish()
+
+    return build
+
+
+@_kernel(2)
+def increment(builder, task, scratch, source, result):
+    builder.store(builder.word(result, task), builder.load(builder.word(source, task), INDEX) + 1)
+
+
+@_kernel(3)
+def reverse(builder, task, scratch, source, result, size):
+    """Reads what other threads wrote in the step before, and adds one."""
+    value = builder.load(builder.word(source, builder.address(size) - 1 - task), INDEX)
+    builder.store(builder.word(result, task), value + 1)
+
+
+@_kernel(2)
+def write_size(builder, task, scratch, result, size):
+    builder.store(result, builder.address(size))
+
+
+@_kernel(1)
+def count(builder, task, scratch, counts):
+    builder.atomic_add(builder.word(counts, task), 1)
+
+
+@_kernel(4)
+def gather(builder, task, scratch, table, indices, result, size):
+    index = builder.load(builder.word(indices, task), INDEX)
+    builder.leave_if((index < 0) | (index >= builder.address(size)), 1)
+    builder.store(builder.word(result, task), builder.load(builder.word(table, index), INDEX))
+
+
+@_kernel(1)
+def trace_scratch(builder, task, scratch, result):
+    """Notes the scratch's address, and how many tasks this thread had run with it since it was reset."""
+    earlier = builder.load(scratch, INDEX) + 1
+    builder.store(scratch, earlier)
+    builder.store(builder.word(result, task * 2), builder.address(scratch))
+    builder.store(builder.word(result, task * 2 + 1), earlier)
+
+
+@_kernel(4)
+def meet(builder, task, scratch, arrivals, source, result, size):
+    """Waits until `size` tasks are running at once, or fails after some seconds. Then halves a float."""
+    builder.atomic_add(arrivals, 1)
+    spins = builder.variable(INDEX, 0)
+    with builder.forever():
+        builder.break_if(builder.atomic_load(arrivals) >= builder.address(size))
+        builder.leave_if(spins.get() > 1_000_000_000, 1)
+        spins.set(spins.get() + 1)
+        builder.pause()
+    value = builder.load(builder.offset(source, task, FLOAT32), Type(FLOAT32))
+    builder.store(builder.offset(result, task, FLOAT32), value * 0.5)
+
+
+@cache
+def library():
+    kernels = [increment, reverse, write_size, count, gather, trace_scratch, meet]
+    return Library([object_code(kernels, host_target())], [kernel.name for kernel in kernels])
+
+
+def launch(kernel, buffers, tasks, sizes=(), work=HEAVY, scratch_bytes=0):
+    """`buffers` is text such as "input0 slot1"."""
+    places = tuple(
+        Place(word.rstrip("0123456789"), int("".join(filter(str.isdigit, word)))) for word in buffers.split()
+    )
+    return Launch(kernel, places, tuple(sizes), tasks, scratch_bytes, work, f"the {kernel} node")
+
+
+def words(*shape):
+    return TensorType("x", INT64, shape)
+
+
+def plan_of(inputs, outputs, launches, slots=(), guards=()):
+    """Each of `launches` is a step: one launch, or a list of them."""
+    steps = tuple(Step(tuple(step) if isinstance(step, list) else (step,)) for step in launches)
+    return Plan(tuple(inputs), tuple(outputs), tuple(guards), tuple(slots), steps)
+
+
+def executable(plan, weights=(), threads=2, super_kernel=True):
+    return Executable(plan, library(), weights, threads=threads, super_kernel=super_kernel)
+
+
+def chain(steps, work=HEAVY):
+    """Adds `steps`, an even number, to a vector of any length, through two slots that it reuses."""
+    places = ["input0", *(f"slot{k % 2}" for k in range(steps - 1)), "output0"]
+    launches = [launch("reverse", f"{places[k]} {places[k + 1]}", N, [N], work) for k in range(steps)]
+    return plan_of([words(N)], [words(N)], launches, slots=[round_up(N * 8, 64)] * 2)
