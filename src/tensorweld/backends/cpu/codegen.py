@@ -26,7 +26,8 @@ def module_text(functions: Sequence[Function], target: Target) -> str:
         bodies.append(_Printer(target, declarations).text(function))
     defined = {function.name for function in functions}
     # Without the widths, LLVM splits 512-bit vectors on processors that it tunes for 256.
-    attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
+    widths = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
+    attributes = f'attributes #0 = {{ nounwind {widths} "tune-cpu"="{target.processor}" }}'
     declared = [text for name, text in declarations.items() if name not in defined]
     return "\n".join([f'target triple = "{target.triple}"', *bodies, *declared, attributes, ""])
 
@@ -36,8 +37,9 @@ def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = ",".join(f"+{feature}" for feature in target.features)
+    # A processor's name would switch on all that it usually has, so the name only tunes.
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.processor, features=features, opt=2, reloc="pic", codemodel="small"
+        cpu="x86-64" if target.is_x86 else "generic", features=features, opt=2, reloc="pic", codemodel="small"
     )
 
 

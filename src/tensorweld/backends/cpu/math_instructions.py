@@ -2,8 +2,109 @@
 
 from __future__ import annotations
 
-from tensorweld.backends.cpu.llvm_text import FunctionPrinter
+from collections.abc import Callable
+from dataclasses import replace
+
+from tensorweld.backends.cpu.llvm_text import FunctionPrinter, type_text
+from tensorweld.ir.dtypes import FLOAT32, INT32
+from tensorweld.ir.loop import Instruction, Type
+
+_CURRENT_ROUNDING = ("i32", "4")
+# For vgetmantps: the interval [1, 2), a positive sign, and NaN for a negative number.
+_MANTISSA_CONTROL = ("i32", "12")
 
 
 class MathPrinter(FunctionPrinter):
     """Adds a `print_<op>` method for each such instruction."""
+
+    def print_widen_float16(self, value: Instruction) -> str:
+        """The float32 for each float16 that is held as uint16. Needs F16C or Arm."""
+        half = _half_text(value.type.lanes)
+        bits = self.assign(f"bitcast {self.typed(value.operands[0])} to {half}")
+        return self.assign(f"fpext {half} {bits} to {type_text(value.type)}")
+
+    def print_narrow_float16(self, value: Instruction) -> str:
+        """The reverse, rounding to the nearest."""
+        half = _half_text(value.type.lanes)
+        narrowed = self.assign(f"fptrunc {self.typed(value.operands[0])} to {half}")
+        return self.assign(f"bitcast {half} {narrowed} to {type_text(value.type)}")
+
+    def print_propagating_extreme(self, value: Instruction) -> str:
+        """The "min" or "max" that the attribute names, NaN if either operand is. One instruction on Arm."""
+        return self._intrinsic(f"{value.attribute}imum", value)
+
+    def print_lookup(self, value: Instruction) -> str:
+        """The entry of the attribute that each int32's low bits choose. Needs AVX2 for 8, AVX-512 for 16 or 32."""
+        entries = value.attribute
+        assert isinstance(entries, tuple)
+        lanes = min(len(entries), 16)
+        register = Type(FLOAT32, lanes)
+        first, *second = self.arguments(
+            [
+                replace(value, op="constant", operands=(), type=register, attribute=entries[start : start + lanes])
+                for start in range(0, len(entries), lanes)
+            ]
+        )
+        name = {8: "avx2.permps", 16: "avx512.permvar.sf.512", 32: "avx512.vpermi2var.ps.512"}[len(entries)]
+        indices = type_text(Type(INT32, lanes))
+        return self._by_register(
+            value,
+            lanes,
+            lambda index: self.call(f"llvm.x86.{name}", type_text(register), [first, (indices, index), *second]),
+        )
+
+    # These need AVX-512, and take float32.
+
+    def print_scale(self, value: Instruction) -> str:
+        """x * 2 ** floor(y)."""
+        return self._avx512("mask.scalef", value, [], [_CURRENT_ROUNDING])
+
+    def print_exponent(self, value: Instruction) -> str:
+        """floor(log2(abs(x))), infinite at zero and infinity."""
+        return self._avx512("mask.getexp", value, [], [_CURRENT_ROUNDING])
+
+    def print_mantissa(self, value: Instruction) -> str:
+        """x / 2 ** exponent(x); 1 at zero and infinity, and NaN below zero."""
+        return self._avx512("mask.getmant", value, [_MANTISSA_CONTROL], [_CURRENT_ROUNDING])
+
+    def print_reciprocal_estimate(self, value: Instruction) -> str:
+        """1 / x to 14 bits."""
+        return self._avx512("rcp14", value, [], [])
+
+    def _avx512(
+        self, name: str, value: Instruction, controls: list[tuple[str, str]], rounding: list[tuple[str, str]]
+    ) -> str:
+        lanes = min(max(value.type.lanes, 4), 16)
+        vector = type_text(Type(FLOAT32, lanes))
+        unmasked = [(vector, "zeroinitializer"), (f"i{max(lanes, 8)}", "-1")]
+        # Only the 512-bit forms take a rounding mode.
+        more = [*controls, *unmasked, *(rounding if lanes == 16 else [])]
+        callee = f"llvm.x86.avx512.{name}.ps.{32 * lanes}"
+        return self._by_register(
+            value, lanes, lambda *parts: self.call(callee, vector, [*((vector, part) for part in parts), *more])
+        )
+
+    def _by_register(self, value: Instruction, lanes: int, print_register: Callable[..., str]) -> str:
+        """Print an instruction that exists for `lanes` lanes alone, on operands of any width."""
+        total, register = value.type.lanes, Type(value.type.dtype, lanes)
+        results = [
+            print_register(*(self._register(operand, start, lanes) for operand in value.operands))
+            for start in range(0, total, lanes)
+        ]
+        whole, padded = self.joined(register, results), Type(value.type.dtype, lanes * len(results))
+        if total == 1:
+            return self.assign(f"extractelement {type_text(padded)} {whole}, i32 0")
+        return whole if total == padded.lanes else self.shuffled(padded, whole, "poison", range(total))
+
+    def _register(self, operand: Instruction, start: int, lanes: int) -> str:
+        """So many lanes from `start` on. Those past the end repeat earlier ones."""
+        type_, name = operand.type, self.name(operand)
+        if type_.lanes == 1:
+            return self.joined(type_, [name] * lanes)
+        if type_.lanes == lanes:
+            return name
+        return self.shuffled(type_, name, "poison", [lane % type_.lanes for lane in range(start, start + lanes)])
+
+
+def _half_text(lanes: int) -> str:
+    return "half" if lanes == 1 else f"<{lanes} x half>"

@@ -1,0 +1,51 @@
+"""Compiles one elementwise primitive into a loop of its own, and runs it on arrays."""
+
+import ctypes
+
+import numpy as np
+
+from tensorweld.backends.cpu.codegen import object_code
+from tensorweld.ir.dtypes import BOOL, compute_type
+from tensorweld.ir.loop import INDEX, POINTER, VOID, Type
+from tensorweld.ir.loop_builder import LoopBuilder
+from tensorweld.ir.primitives import ELEMENTWISE
+from tensorweld.lower.conversions import from_storage, storage_type, to_storage
+from tensorweld.lower.elementwise import apply
+from tensorweld.runtime.loader import Library
+
+
+def build_loop(name, source, result, target, lanes, constants=(None, None, None), symbol="loop"):
+    """A function of (count, output, *inputs). An operand with an entry in `constants` ignores its input."""
+    arity = ELEMENTWISE[name].arity
+    builder = LoopBuilder(symbol, [INDEX, *[POINTER] * (1 + arity)], VOID, target)
+    count, output, *inputs = builder.parameters
+    with builder.loop(0, count, lanes) as index:
+        operands = []
+        for position, (pointer, constant) in enumerate(zip(inputs, constants, strict=False)):
+            dtype = BOOL if (name, position) == ("select", 0) else source
+            if constant is None:
+                loaded = builder.load(builder.offset(pointer, index, dtype), Type(storage_type(dtype), lanes))
+                operands.append(from_storage(loaded, dtype))
+            else:
+                operands.append(builder.constant(constant, compute_type(dtype), lanes))
+        value = apply(name, operands, source, result)
+        assert value.type == Type(compute_type(result), lanes)
+        builder.store(builder.offset(output, index, result), to_storage(value, result))
+    return builder.finish()
+
+
+def compile_primitive(name, source, target, *, result=None, lanes=None, constants=(None, None, None)):
+    """A Python function from equally long arrays to the primitive's result."""
+    result = result or ELEMENTWISE[name].gives or source
+    lanes = lanes or target.lanes(compute_type(source))
+    library = Library([object_code([build_loop(name, source, result, target, lanes, constants)], target)], ["loop"])
+
+    def run(*arrays):
+        count = len(arrays[0])
+        padded = [np.concatenate([array, np.zeros(-count % lanes, array.dtype)]) for array in arrays]
+        output = np.empty(len(padded[0]), result)
+        signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * (1 + len(arrays)))
+        signature(library.address("loop"))(len(output), *(array.ctypes.data for array in (output, *padded)))
+        return output[:count]
+
+    return run
