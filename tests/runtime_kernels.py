@@ -2,6 +2,8 @@
 
 from functools import cache
 
+import numpy as np
+
 from tensorweld.backends.cpu.codegen import object_code
 from tensorweld.backends.cpu.targets import host_target
 from tensorweld.ir.dtypes import FLOAT32, INT64
@@ -117,3 +119,11 @@ def chain(steps, work=HEAVY):
     places = ["input0", *(f"slot{k % 2}" for k in range(steps - 1)), "output0"]
     launches = [launch("reverse", f"{places[k]} {places[k + 1]}", N, [N], work) for k in range(steps)]
     return plan_of([words(N)], [words(N)], launches, slots=[round_up(N * 8, 64)] * 2)
+
+
+def meeting(threads):
+    """A function that halves so many floats, and that succeeds only if each is on a thread of its own."""
+    floats = TensorType("x", FLOAT32, (threads,))
+    plan = plan_of([floats], [floats, words()], [launch("meet", "output1 input0 output0", threads, [threads])])
+    run = executable(plan, threads=threads).run
+    return lambda x: run([x], [np.empty_like(x), np.zeros((), INT64)])[0]

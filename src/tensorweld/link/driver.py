@@ -80,7 +80,7 @@ def _entry(
         call_code=address_of(tables.call_code),
         **{name: id(value) for name, value in objects.items()},
     )
-    return shared.entry((np.frombuffer(program, UINT8), objects, kernel_address, tuple(weights)))
+    return shared.entry((np.frombuffer(memoryview(program), UINT8), objects, kernel_address, tuple(weights)))
 
 
 class _Frames:

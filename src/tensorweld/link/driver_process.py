@@ -30,7 +30,6 @@ from tensorweld.runtime.threads import MOST_THREADS
 
 _ALLOCATOR = ("output_malloc", "output_calloc", "output_realloc", "output_free")
 _FASTCALL_WITH_KEYWORDS = 0x0080 | 0x0002
-_HANDLER_CAPSULE_NAME = b"mem_handler"
 
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -57,7 +56,7 @@ def driver_functions(target: Target) -> list[Function]:
     ]
 
 
-def _driver_code() -> bytes:
+def driver_code() -> bytes:
     """The driver for any processor of this kind. It gains nothing from newer instructions."""
     triple = llvm.get_process_triple()
     target = Target(triple, "x86-64" if triple.startswith("x86_64") else "generic", ())
@@ -77,7 +76,9 @@ def _python_function(name: str, returns: Any, *parameters: Any) -> Any:
     return ctypes.PYFUNCTYPE(returns, *parameters)((name, ctypes.pythonapi))
 
 
-def _imports() -> dict[str, int]:
+def imports() -> dict[str, int]:
+    """The address of each function that the driver calls."""
+
     def address(function: Any) -> int:
         return ctypes.cast(function, c_void_p).value or 0
 
@@ -98,7 +99,7 @@ class Process:
         if not getattr(sys, "_is_gil_enabled", lambda: True)():
             raise UnsupportedError("tensorweld needs the GIL, which is off in this Python. Run it with PYTHON_GIL=1.")
         exports = ("entry", "run_steps", "worker_main", "trim_outputs", *_ALLOCATOR)
-        self._library = Library([_driver_code()], exports, _imports())
+        self._library = Library([driver_code()], exports, imports())
         address = self._library.address
         self.run_steps = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)(address("run_steps"))
         self._trim_outputs = ctypes.PYFUNCTYPE(None, c_void_p, c_int64)(address("trim_outputs"))
@@ -113,7 +114,7 @@ class Process:
         self._handler = _MemoryHandler(
             b"tensorweld_outputs", 1, ctypes.addressof(self.outputs), tuple(map(address, _ALLOCATOR))
         )
-        self._capsule_name = ctypes.create_string_buffer(_HANDLER_CAPSULE_NAME)
+        self._capsule_name = ctypes.create_string_buffer(b"mem_handler")
         self.output_handler = _python_function("PyCapsule_New", py_object, c_void_p, c_void_p, c_void_p)(
             ctypes.addressof(self._handler), ctypes.addressof(self._capsule_name), None
         )

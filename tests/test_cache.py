@@ -1,0 +1,138 @@
+"""The kernel cache: any fault is a miss or a skipped write."""
+
+import errno
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tensorweld.link import driver_process
+from tensorweld.runtime import cache as cache_module
+from tensorweld.runtime.cache import KernelCache, source_digest, stats
+
+NAME = "Fused_Add_0123"
+CODE = bytes(range(256))
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORWELD_CACHE_DIR", str(tmp_path / "cache"))
+    return KernelCache()
+
+
+def store(cache, name=NAME, code=CODE):
+    cache.store(name, code, "adds", {"tasks": 4})
+
+
+def test_an_entry_is_three_private_files(cache, tmp_path):
+    store(cache)
+    folder = tmp_path / "cache/kernel_meta"
+    assert KernelCache().load(NAME) == CODE
+    assert sorted(path.name for path in folder.iterdir()) == [f"{NAME}.json", f"{NAME}.o", f"{NAME}.txt"]
+    assert (folder / f"{NAME}.txt").read_text() == "adds"
+    assert json.loads((folder / f"{NAME}.json").read_text()).keys() == {"name", "checksum", "tasks"}
+    assert not any(path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir()))
+
+
+def test_stats_count_stores_and_hits(cache):
+    before = stats()
+    assert cache.load(NAME) is None
+    store(cache)
+    assert cache.load(NAME) == cache.load(NAME) == CODE
+    assert (stats().compiled - before.compiled, stats().cache_hits - before.cache_hits) == (1, 2)
+
+
+def test_the_driver_is_cached_and_not_counted(cache, monkeypatch):
+    before = stats()
+    code = driver_process.driver_code()
+    monkeypatch.setattr(driver_process, "object_code", None)
+    assert driver_process.driver_code() == code
+    assert stats() == before
+
+
+FAULTS = {
+    "empty": lambda path: path.write_bytes(b""),
+    "truncated": lambda path: path.write_bytes(path.read_bytes()[:-5]),
+    "damaged": lambda path: path.write_bytes(path.read_bytes()[:-9] + b"\xfe" + path.read_bytes()[-8:]),
+    "other json": lambda path: path.write_text("[1]"),
+    "deep json": lambda path: path.write_text("[" * 100_000),
+    "deleted": lambda path: path.unlink(),
+    "folder deleted": lambda path: shutil.rmtree(path.parents[1]),
+    "a pipe": lambda path: (path.unlink(), os.mkfifo(path, 0o600)),
+    "writable by others": lambda path: path.chmod(0o666),
+}
+
+
+@pytest.mark.parametrize("extension", ["o", "json"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_a_miss_that_the_next_store_repairs(cache, fault, extension):
+    store(cache)
+    FAULTS[fault](cache.folder / f"{NAME}.{extension}")
+    assert cache.load(NAME) is None
+    store(cache)
+    assert cache.load(NAME) == CODE
+
+
+@pytest.mark.parametrize("extensions", [["o"], ["json"], ["o", "json"]])
+def test_another_kernels_files_are_a_miss(cache, extensions):
+    store(cache)
+    store(cache, "other", b"other code")
+    for extension in extensions:
+        (cache.folder / f"other.{extension}").replace(cache.folder / f"{NAME}.{extension}")
+    assert cache.load(NAME) is None
+
+
+def test_another_users_files_are_a_miss(cache, monkeypatch):
+    store(cache)
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert cache.load(NAME) is None
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS, errno.EACCES])
+@pytest.mark.parametrize("function", ["os.replace", "tempfile.mkstemp"])
+def test_a_full_or_read_only_disk_skips_the_write(cache, monkeypatch, function, number):
+    def fail(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(function, fail)
+    store(cache)
+    assert cache.load(NAME) is None
+    assert not list(cache.folder.iterdir())
+
+
+def test_a_file_in_the_folders_place(cache):
+    cache.folder.parent.write_text("")
+    store(cache)
+    assert cache.load(NAME) is None
+
+
+def test_names_stay_inside_the_folder_and_apart(cache, tmp_path):
+    names = ["../../a", "__/../a", "/a", "a\0b", "a b", "a_b", "é", "\ud800", "x" * 999, "x" * 998, ""]
+    for number, name in enumerate(names):
+        store(cache, name, bytes([number]))
+    assert [cache.load(name) for name in names] == [bytes([number]) for number in range(len(names))]
+    assert {path.parent for path in tmp_path.rglob("*") if path.is_file()} == {cache.folder}
+
+
+def test_readers_never_see_part_of_a_write(cache):
+    code = CODE * 1000
+    store(cache, code=code)
+
+    def store_and_load(_):
+        store(cache, code=code)
+        return cache.load(NAME)
+
+    with ThreadPoolExecutor(4) as threads:
+        assert set(threads.map(store_and_load, range(40))) == {code}
+
+
+def test_the_digest_covers_the_source_and_llvm(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache_module, "__file__", str(tmp_path / "runtime/cache.py"))
+    digests = set()
+    for source in ("a = 1", "a = 2"):
+        (tmp_path / "module.py").write_text(source)
+        digests.add(source_digest.__wrapped__())
+    monkeypatch.setattr(cache_module.llvm, "llvm_version_info", (1, 0, 0))
+    assert len(digests | {source_digest.__wrapped__()}) == 3
