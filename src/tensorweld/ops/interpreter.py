@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, assert_never
 
@@ -149,10 +149,14 @@ def _shape(node: Node, sizes: Mapping[Symbol, int]) -> tuple[int, ...]:
     return tuple(int(_value(extent, sizes)) for extent in node.shape)
 
 
-def _grid(node: Node, sizes: Mapping[Symbol, int]) -> dict[Any, Any]:
+def _with_axes(node: Node, positions: Sequence[Any], sizes: Any) -> Mapping[Any, Any]:
+    # Chained and not copied, so that the caller can see which symbols are asked for.
+    return ChainMap(dict(zip(coordinates(node.shape), positions, strict=True)), sizes)
+
+
+def _grid(node: Node, sizes: Mapping[Symbol, int]) -> Mapping[Any, Any]:
     """The symbols' values, and each axis of the node as an array of all its positions."""
-    positions = np.indices(_shape(node, sizes), np.int64, sparse=True)
-    return {**dict(zip(coordinates(node.shape), positions, strict=True)), **sizes}
+    return _with_axes(node, np.indices(_shape(node, sizes), np.int64, sparse=True), sizes)
 
 
 def _view(node: Node, op: View, source: Array, sizes: Mapping[Symbol, int]) -> Any:
@@ -175,7 +179,7 @@ def _view(node: Node, op: View, source: Array, sizes: Mapping[Symbol, int]) -> A
 def _strided_view(node: Node, op: View, source: Array, sizes: Mapping[Symbol, int]) -> Array | None:
     """The view without a copy, if its index is linear and stays inside the source."""
     axes, shape = coordinates(node.shape), _shape(node, sizes)
-    origin = {**dict.fromkeys(axes, 0), **sizes}
+    origin = _with_axes(node, [0] * node.rank, sizes)
     steps = np.zeros((source.ndim, node.rank), np.int64)
     for row, place in enumerate(op.index):
         for column, axis in enumerate(axes):

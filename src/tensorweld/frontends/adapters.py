@@ -1,0 +1,205 @@
+"""The adapter registry. A front end describes each of its ops as a row that leads to a function over the builder."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, TypeAlias
+
+from tensorweld.errors import CompileError, ModelError, UnsupportedError
+from tensorweld.frontends.values import KnownValues, ValueNeeded
+from tensorweld.ir.builder import Composite, GraphBuilder
+from tensorweld.ir.dtypes import ALL, DType
+from tensorweld.ir.graph import Node
+
+__all__ = ["REQUIRED", "Adapter", "Attribute", "Known", "Registry", "Tensor", "ValueNeeded"]
+
+REQUIRED = object()
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An input that stays an operand. An absent one is passed as None, and a variadic one as one or more."""
+
+    dtypes: frozenset[DType] = ALL
+    presence: Literal["required", "optional", "variadic"] = "required"
+
+
+@dataclass(frozen=True)
+class Known:
+    """An input whose value decides shapes or axes, and so becomes the keyword argument `name`.
+
+    That is a tuple of numbers, one number if `scalar`, or None if it is absent. With `symbolic`, an
+    integer may be any `Size`. `dtype_to` is a keyword that takes the input's dtype.
+    """
+
+    name: str
+    dtypes: frozenset[DType]
+    presence: Literal["required", "optional"] = "required"
+    _: KW_ONLY
+    symbolic: bool = False
+    scalar: bool = False
+    dtype_to: str | None = None
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """An attribute, passed as the keyword `to` if that differs from `name`. `default` is already converted.
+
+    `convert` raises `TypeError` for a value that is malformed, and `ValueError` for one that is not supported.
+    """
+
+    name: str
+    convert: Callable[[Any], Hashable]
+    default: Hashable = REQUIRED
+    to: str | None = None
+
+
+Port: TypeAlias = Tensor | Known
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """One op, from version `since` to before `until`, as `function(builder, *operands, **keywords)`.
+
+    A `composite` stays one node until the expand pass, and cannot see whether its operands are constants.
+    `inert` names attributes that change nothing for the dtypes and modes that the row accepts.
+    `outputs_to` is a keyword that takes the number of outputs that the user's node has.
+    """
+
+    op: str
+    function: Composite
+    inputs: Sequence[Port]
+    attributes: Sequence[Attribute] = ()
+    _: KW_ONLY
+    since: int = 0
+    until: int = sys.maxsize
+    composite: bool = False
+    inert: Sequence[str] = ()
+    outputs_to: str | None = None
+
+    def apply(
+        self, known: KnownValues, inputs: Sequence[Node | None], attributes: Mapping[str, object], outputs: int
+    ) -> tuple[Node, ...]:
+        """Add the op to the graph of `known.builder`. There are at least `outputs` results."""
+        builder = known.builder
+        keywords = self._convert_attributes(builder, attributes)
+        operands: list[Node | None] = []
+        for port, node in self._match_inputs(builder, inputs):
+            if isinstance(port, Tensor):
+                operands.append(node)
+                continue
+            keywords[port.name] = None if node is None else _read(known, port, node)
+            if port.dtype_to is not None:
+                keywords[port.dtype_to] = None if node is None else node.dtype
+        if self.outputs_to is not None:
+            keywords[self.outputs_to] = outputs
+        if self.composite:
+            returned = builder.call(self.op, self.function, operands, **keywords)
+        else:
+            returned = self.function(builder, *operands, **keywords)
+        results: tuple[Node, ...] = (returned,) if isinstance(returned, Node) else returned
+        if len(results) < outputs:
+            raise UnsupportedError(f"{builder.origin}: it has {outputs} outputs, but can give only {len(results)}.")
+        return results
+
+    def _match_inputs(self, builder: GraphBuilder, inputs: Sequence[Node | None]) -> list[tuple[Port, Node | None]]:
+        # A variadic port takes what the others leave, so the later ones shift.
+        spare = max(len(inputs) - len(self.inputs), 0)
+        ports = [port for port in self.inputs for _ in range(1 + spare * (port.presence == "variadic"))]
+        if len(inputs) > len(ports):
+            raise ModelError(f"{builder.origin}: it has {len(inputs)} inputs, but takes at most {len(ports)}.")
+        matched = list(zip(ports, [*inputs, *[None] * (len(ports) - len(inputs))], strict=True))
+        for position, (port, node) in enumerate(matched):
+            if node is None and port.presence != "optional":
+                raise ModelError(f"{builder.origin}: input {position} is missing.")
+            if node is not None and node.dtype not in port.dtypes:
+                accepted = ", ".join(sorted(map(str, port.dtypes)))
+                raise UnsupportedError(
+                    f"{builder.origin}: input {position} is of {node.dtype}; cast it to one of {accepted}."
+                )
+        return matched
+
+    def _convert_attributes(self, builder: GraphBuilder, given: Mapping[str, object]) -> dict[str, Hashable]:
+        if unknown := given.keys() - {attribute.name for attribute in self.attributes} - set(self.inert):
+            raise UnsupportedError(f"{builder.origin}: the attributes {sorted(unknown)} are not supported.")
+        keywords: dict[str, Hashable] = {}
+        for attribute in self.attributes:
+            name = attribute.name
+            if name not in given and attribute.default is REQUIRED:
+                raise ModelError(f"{builder.origin}: the attribute {name!r} is missing.")
+            try:
+                keywords[attribute.to or name] = attribute.convert(given[name]) if name in given else attribute.default
+            except (TypeError, ValueError) as error:
+                kind = ModelError if isinstance(error, TypeError) else UnsupportedError
+                raise kind(f"{builder.origin}: the attribute {name!r} cannot be {given[name]!r}: {error}.") from error
+        return keywords
+
+    def faults(self) -> list[str]:
+        """What is wrong with the row."""
+        presences = {port.presence for port in self.inputs}
+        names = [*(attribute.name for attribute in self.attributes), *self.inert]
+        keywords = [attribute.to or attribute.name for attribute in self.attributes] + [self.outputs_to]
+        keywords += [name for port in self.inputs if isinstance(port, Known) for name in (port.name, port.dtype_to)]
+        passed = [keyword for keyword in keywords if keyword is not None]
+        variadic = [port for port in self.inputs if port.presence == "variadic"]
+        checks = {
+            "its range of versions is empty": self.since < self.until,
+            "an input is neither required, optional nor variadic": presences <= {"required", "optional", "variadic"},
+            "an input takes no dtype, or an unknown one": all(p.dtypes and p.dtypes <= ALL for p in self.inputs),
+            "a variadic input needs all others to be required": len(variadic) + ("optional" in presences) <= 1,
+            "an attribute is listed twice": len(set(names)) == len(names),
+            "a keyword is passed twice": len(set(passed)) == len(passed),
+        }
+        found = [complaint for complaint, holds in checks.items() if not holds]
+        operands = [port for port in self.inputs if isinstance(port, Tensor)]
+        try:
+            inspect.signature(self.function).bind(None, *operands, **dict.fromkeys(passed))
+        except TypeError as error:
+            found.append(f"its function cannot be called so ({error})")
+        return found
+
+
+def _read(known: KnownValues, port: Known, node: Node) -> Hashable:
+    elements: tuple[Hashable, ...] = known.elements(node, symbolic=port.symbolic)
+    if port.scalar and len(elements) != 1:
+        raise ModelError(f"{known.builder.origin}: its {port.name} must be one number, not {len(elements)}.")
+    return elements[0] if port.scalar else elements
+
+
+class Registry:
+    """The adapters of one front end. Any thread may register or look up."""
+
+    def __init__(self, adapters: Iterable[Adapter] = ()) -> None:
+        self._lock = threading.Lock()
+        self._rows: dict[str, list[Adapter]] = {}
+        self._found: dict[tuple[str, int], Adapter] = {}
+        for adapter in adapters:
+            self.register(adapter)
+
+    def register(self, adapter: Adapter) -> None:
+        faults = adapter.faults()
+        with self._lock:
+            rows = self._rows.get(adapter.op, [])
+            if any(row.since < adapter.until and adapter.since < row.until for row in rows):
+                faults.append("another row has some of its versions")
+            if faults:
+                raise CompileError(f"The adapter of {adapter.op} is invalid: {'; '.join(faults)}.")
+            self._rows[adapter.op] = [*rows, adapter]
+
+    def find(self, op: str, version: int) -> Adapter | None:
+        # Rows never overlap or leave, so what has been found stays right.
+        if (op, version) not in self._found:
+            with self._lock:
+                for row in self._rows.get(op, []):
+                    if row.since <= version < row.until:
+                        self._found[op, version] = row
+        return self._found.get((op, version))
+
+    @property
+    def ops(self) -> list[str]:
+        with self._lock:
+            return sorted(self._rows)

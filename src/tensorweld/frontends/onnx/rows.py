@@ -1,0 +1,509 @@
+"""The ONNX ops, a row for each form that an op has had."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensorweld.errors import UnsupportedError
+from tensorweld.frontends.adapters import Adapter, Attribute, Known, Port, Registry, Tensor
+from tensorweld.frontends.onnx.tensors import StoredTensor, element_type
+from tensorweld.ir.builder import Composite, GraphBuilder
+from tensorweld.ir.dtypes import (
+    ALL,
+    BOOL,
+    FLOAT32,
+    FLOATS,
+    INT8,
+    INT32,
+    INT64,
+    INTEGERS,
+    NUMBERS,
+    UINT8,
+    DType,
+)
+from tensorweld.ir.graph import Node
+from tensorweld.ir.symbolic import Shape
+from tensorweld.ops import (
+    activations,
+    arithmetic,
+    indexing,
+    movement,
+    normalization,
+    products,
+    quantization,
+    reductions,
+    windows,
+)
+from tensorweld.ops.common import require
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29
+
+# Conversions of attributes
+
+integer = operator.index
+
+
+def real(value: Any) -> float:
+    if not isinstance(value, int | float):
+        raise TypeError("a number is needed")
+    return float(value)
+
+
+def flag(value: Any) -> bool:
+    return integer(value) != 0
+
+
+def integers(value: Any) -> tuple[int, ...]:
+    return tuple(map(integer, value))
+
+
+def choice(*values: Hashable, meaning: Mapping[Any, Hashable] | None = None) -> Callable[[Any], Hashable]:
+    """Takes one of `values` as it is, or a key of `meaning` for what that gives."""
+    table = {**{value: value for value in values}, **(meaning or {})}
+
+    def convert(value: Any) -> Hashable:
+        if value not in table:
+            raise ValueError(f"it must be one of {list(table)}")
+        return table[value]
+
+    return convert
+
+
+def optional_type(code: int) -> DType | None:
+    return element_type(code) if code else None
+
+
+def float_type(code: int) -> DType:
+    if element_type(code) not in FLOATS:
+        raise ValueError("a floating-point type is needed")
+    return element_type(code)
+
+
+def stored(value: Any) -> StoredTensor:
+    if not isinstance(value, StoredTensor):
+        raise TypeError("a tensor is needed")
+    return value
+
+
+def literal(dtype: DType) -> Callable[[Any], StoredTensor]:
+    def convert(value: Any) -> StoredTensor:
+        array = np.array(value, dtype)
+        return StoredTensor(lambda: array, dtype, array.shape)
+
+    return convert
+
+
+# Ops that only ONNX has
+
+
+def constant(builder: GraphBuilder, **forms: StoredTensor | None) -> Node:
+    given = [tensor for tensor in forms.values() if tensor is not None]
+    require(builder, len(given) == 1, "it must have exactly one value")
+    return builder.weight(given[0].read, given[0].dtype, given[0].shape)
+
+
+def constant_of_shape(builder: GraphBuilder, *, shape: Shape, value: StoredTensor) -> Node:
+    require(builder, math.prod(value.shape) == 1, "its value must be one number")
+    return builder.fill(value.read().item(), value.dtype, shape)
+
+
+def dropout(
+    builder: GraphBuilder, x: Node, *, ratio: float | None = None, training: bool | None = None
+) -> tuple[Node, Node]:
+    if training and ratio != 0:
+        raise UnsupportedError(f"{builder.origin}: random dropout is not supported; export the model for inference.")
+    return x, builder.fill(True, BOOL, x.shape)
+
+
+# Inputs and attributes that many rows share
+
+ANY, FLOAT, NUMBER, INTEGER = Tensor(ALL), Tensor(FLOATS), Tensor(NUMBERS), Tensor(INTEGERS)
+TRUTH = Tensor(frozenset({BOOL}))
+INDEX_TYPES = frozenset({INT32, INT64})
+INDICES = Tensor(INDEX_TYPES)
+BYTES = Tensor(frozenset({INT8, UINT8}))
+
+
+def optional(port: Tensor) -> Tensor:
+    return Tensor(port.dtypes, "optional")
+
+
+def variadic(port: Tensor) -> Tensor:
+    return Tensor(port.dtypes, "variadic")
+
+
+def sizes(name: str, presence: Any = "required") -> Known:
+    return Known(name, INDEX_TYPES, presence, symbolic=True)
+
+
+def axis(default: int) -> Attribute:
+    return Attribute("axis", integer, default)
+
+
+def alpha(default: float) -> Attribute:
+    return Attribute("alpha", real, default)
+
+
+AXES_INPUT = Known("axes", INDEX_TYPES, "optional")
+AXES = Attribute("axes", integers, None)
+KEEPDIMS = Attribute("keepdims", flag, True)
+EPSILON = Attribute("epsilon", real, 1e-5)
+STASH = Attribute("stash_type", float_type, FLOAT32, "precision")
+APPROXIMATE = Attribute("approximate", choice("none", "tanh"), "none")
+ORDER = Attribute("p", integer, 2, "order")
+PAD_MODE = Attribute("mode", choice("constant", "reflect", "edge", "wrap"), "constant")
+BLOCKS = [
+    Attribute("blocksize", integer, to="block"),
+    Attribute("mode", choice(meaning={"DCR": False, "CRD": True}), False, "channels_first"),
+]
+WINDOW = [
+    *(Attribute(name, integers, None) for name in ("strides", "dilations", "pads")),
+    Attribute("auto_pad", choice("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", meaning={"": "NOTSET"}), "NOTSET"),
+]
+CONVOLUTION = [*WINDOW, Attribute("group", integer, 1, "groups"), Attribute("kernel_shape", integers, None, "kernel")]
+POOL = [*WINDOW, Attribute("kernel_shape", integers, to="kernel"), Attribute("ceil_mode", flag, False)]
+QUANTIZATION = [
+    axis(1),
+    Attribute("block_size", integer, 0, "block"),
+    Attribute("output_dtype", optional_type, None, "dtype"),
+]
+# These concern only the 8-bit floats.
+FLOAT8_ROUNDING = ("saturate", "round_mode")
+
+row = partial(Adapter, since=OLDEST_OPSET)
+composite = partial(row, composite=True)
+
+
+def primitive(op: str, name: str, *inputs: Port, since: int = OLDEST_OPSET) -> Adapter:
+    return row(op, partial(arithmetic.primitive, name=name), inputs, since=since)
+
+
+def reduction(op: str, function: reductions.Reduction, x: Tensor, *, plain: bool = False) -> Sequence[Adapter]:
+    """The axes were an attribute, and then became an input."""
+    moved = 13 if op == "ReduceSum" else 18
+    target: Composite = partial(reductions.reduce, function=function)
+    empty = Attribute("noop_with_empty_axes", flag, False, "empty_means_none")
+    return (
+        row(op, target, [x], [AXES, KEEPDIMS], until=moved, composite=not plain),
+        row(op, target, [x, AXES_INPUT], [KEEPDIMS, empty], since=moved, composite=not plain),
+    )
+
+
+def softmax_like(op: str, function: Composite) -> Sequence[Adapter]:
+    """Before opset 13 the tensor was taken as a matrix, split at the axis."""
+    return (
+        composite(op, partial(function, onwards=True), [FLOAT], [axis(1)], until=13),
+        composite(op, function, [FLOAT], [axis(-1)], since=13),
+    )
+
+
+_ARITHMETIC = [
+    *(primitive(op, op.lower(), NUMBER, NUMBER) for op in ("Add", "Sub", "Mul", "Div")),
+    *(primitive(op, op.lower(), NUMBER) for op in ("Neg", "Abs")),
+    *(primitive(op, op.lower(), FLOAT) for op in ("Floor", "Ceil", "Round", "Sqrt", "Exp", "Expm1", "Log", "Log1p")),
+    *(primitive(op, op.lower(), FLOAT) for op in ("Tanh", "Sigmoid", "Sin", "Cos")),
+    *(primitive(op, op.lower(), TRUTH, TRUTH) for op in ("And", "Or", "Xor")),
+    *(primitive(f"Bitwise{op}", op.lower(), INTEGER, INTEGER) for op in ("And", "Or", "Xor")),
+    primitive("Not", "not", TRUTH, since=1),
+    primitive("BitwiseNot", "not", INTEGER),
+    primitive("Equal", "equal", ANY, ANY),
+    primitive("Less", "less", NUMBER, NUMBER),
+    primitive("LessOrEqual", "less_equal", NUMBER, NUMBER),
+    primitive("Where", "select", TRUTH, ANY, ANY),
+    row("Greater", partial(arithmetic.swapped, name="less"), [NUMBER, NUMBER]),
+    row("GreaterOrEqual", partial(arithmetic.swapped, name="less_equal"), [NUMBER, NUMBER]),
+    row(
+        "Mod",
+        arithmetic.primitive,
+        [NUMBER, NUMBER],
+        [Attribute("fmod", choice(meaning={0: "mod", 1: "fmod"}), "mod", "name")],
+    ),
+    row(
+        "BitShift",
+        arithmetic.primitive,
+        [INTEGER, INTEGER],
+        [Attribute("direction", choice(meaning={"LEFT": "shift_left", "RIGHT": "shift_right"}), to="name")],
+    ),
+    row("Min", partial(arithmetic.fold, name="min"), [variadic(NUMBER)]),
+    row("Max", partial(arithmetic.fold, name="max"), [variadic(NUMBER)]),
+    row("Sum", partial(arithmetic.fold, name="add"), [variadic(NUMBER)]),
+    composite("Mean", arithmetic.mean, [variadic(FLOAT)]),
+    row("Pow", arithmetic.power, [NUMBER, NUMBER]),
+    row("Reciprocal", arithmetic.reciprocal, [FLOAT]),
+    row("Erf", arithmetic.erf, [NUMBER]),
+    row("Sign", arithmetic.sign, [NUMBER]),
+    row("IsNaN", arithmetic.is_nan, [FLOAT]),
+    row(
+        "IsInf",
+        arithmetic.is_infinite,
+        [FLOAT],
+        [Attribute(f"detect_{side}", flag, True, side) for side in ("positive", "negative")],
+    ),
+    row(
+        "Clip",
+        arithmetic.clip_to_numbers,
+        [FLOAT],
+        [Attribute("min", real, -math.inf, "low"), Attribute("max", real, math.inf, "high")],
+        until=11,
+    ),
+    row("Clip", arithmetic.clip, [NUMBER, optional(NUMBER), optional(NUMBER)], since=11),
+    row("Cast", arithmetic.cast, [ANY], [Attribute("to", element_type, to="dtype")], inert=FLOAT8_ROUNDING),
+    row("CastLike", arithmetic.cast_like, [ANY, ANY], inert=FLOAT8_ROUNDING),
+    composite("Tan", arithmetic.tan, [FLOAT]),
+    composite("Asin", arithmetic.asin, [FLOAT]),
+    composite("Acos", arithmetic.acos, [FLOAT]),
+    composite("Atan", arithmetic.atan, [FLOAT]),
+    composite("Sinh", arithmetic.sinh, [FLOAT]),
+    composite("Cosh", arithmetic.cosh, [FLOAT]),
+    composite("Asinh", arithmetic.asinh, [FLOAT]),
+    composite("Acosh", arithmetic.acosh, [FLOAT]),
+    composite("Atanh", arithmetic.atanh, [FLOAT]),
+]
+
+_ACTIVATIONS = [
+    row("Relu", activations.relu, [NUMBER]),
+    composite("PRelu", activations.parametric_relu, [NUMBER, NUMBER]),
+    composite("LeakyRelu", activations.leaky_relu, [FLOAT], [alpha(0.01)]),
+    composite("ThresholdedRelu", activations.thresholded_relu, [FLOAT], [alpha(1.0)]),
+    composite("Elu", activations.elu, [FLOAT], [alpha(1.0)]),
+    composite(
+        "Selu", activations.elu, [FLOAT], [alpha(1.67326319217681885), Attribute("gamma", real, 1.05070102214813232)]
+    ),
+    composite("Celu", activations.celu, [FLOAT], [alpha(1.0)]),
+    composite("Gelu", activations.gelu, [FLOAT], [APPROXIMATE]),
+    composite("GeGLU", activations.geglu, [FLOAT, FLOAT], [APPROXIMATE]),
+    composite("Swish", activations.swish, [FLOAT], [alpha(1.0)]),
+    composite("SwiGLU", activations.swiglu, [FLOAT, FLOAT], [alpha(1.0)]),
+    composite("HardSigmoid", activations.hard_sigmoid, [FLOAT], [alpha(0.2), Attribute("beta", real, 0.5)]),
+    composite("HardSwish", activations.hard_swish, [FLOAT]),
+    composite("Softplus", activations.softplus, [FLOAT]),
+    composite("Softsign", activations.softsign, [FLOAT]),
+    composite("Mish", activations.mish, [FLOAT]),
+    composite(
+        "Shrink",
+        activations.shrink,
+        [NUMBER],
+        [Attribute("bias", real, 0.0), Attribute("lambd", real, 0.5, "threshold")],
+    ),
+    row("Dropout", dropout, [FLOAT], until=12, inert=["ratio"]),
+    row(
+        "Dropout",
+        dropout,
+        [
+            FLOAT,
+            Known("ratio", FLOATS, "optional", scalar=True),
+            Known("training", TRUTH.dtypes, "optional", scalar=True),
+        ],
+        since=12,
+        inert=["seed"],
+    ),
+]
+
+_MOVEMENT = [
+    row("Identity", movement.identity, [ANY]),
+    row(
+        "Reshape",
+        movement.reshape,
+        [ANY, sizes("shape")],
+        [Attribute("allowzero", lambda value: not flag(value), True, "zero_copies")],
+    ),
+    row("Flatten", movement.flatten, [ANY], [axis(1)]),
+    row("Squeeze", movement.squeeze, [ANY], [AXES], until=13),
+    row("Squeeze", movement.squeeze, [ANY, AXES_INPUT], since=13),
+    row("Unsqueeze", movement.unsqueeze, [ANY], [Attribute("axes", integers)], until=13),
+    row("Unsqueeze", movement.unsqueeze, [ANY, Known("axes", INDEX_TYPES)], since=13),
+    row("Transpose", movement.transpose, [ANY], [Attribute("perm", integers, None, "permutation")]),
+    row("Expand", movement.expand, [ANY, sizes("shape")]),
+    row("Tile", movement.tile, [ANY, sizes("repeats")]),
+    row("Concat", movement.concat, [variadic(ANY)], [Attribute("axis", integer)]),
+    row(
+        "Slice",
+        movement.strided_slice,
+        [ANY],
+        [Attribute("starts", integers), Attribute("ends", integers), AXES],
+        until=10,
+    ),
+    row(
+        "Slice",
+        movement.strided_slice,
+        [ANY, sizes("starts"), sizes("ends"), AXES_INPUT, Known("steps", INDEX_TYPES, "optional")],
+        since=10,
+    ),
+    row(
+        "Split",
+        movement.split,
+        [ANY],
+        [axis(0), Attribute("split", integers, None, "sizes")],
+        until=13,
+        outputs_to="outputs",
+    ),
+    row(
+        "Split",
+        movement.split,
+        [ANY, sizes("sizes", "optional")],
+        [axis(0), Attribute("num_outputs", integer, None, "parts")],
+        since=13,
+        outputs_to="outputs",
+    ),
+    row(
+        "Pad",
+        movement.pad_with_number,
+        [FLOAT],
+        [PAD_MODE, Attribute("pads", integers), Attribute("value", real, 0.0)],
+        until=11,
+    ),
+    row("Pad", movement.pad, [ANY, sizes("pads"), optional(ANY), AXES_INPUT], [PAD_MODE], since=11),
+    row("DepthToSpace", movement.depth_to_space, [ANY], BLOCKS),
+    row("SpaceToDepth", movement.space_to_depth, [ANY], BLOCKS),
+]
+
+_INDEXING = [
+    row(
+        "Constant",
+        constant,
+        [],
+        [
+            Attribute("value", stored, None),
+            *(Attribute(name, literal(FLOAT32), None) for name in ("value_float", "value_floats")),
+            *(Attribute(name, literal(INT64), None) for name in ("value_int", "value_ints")),
+        ],
+    ),
+    row("ConstantOfShape", constant_of_shape, [sizes("shape")], [Attribute("value", stored, literal(FLOAT32)(0))]),
+    row("Shape", indexing.shape_of, [ANY], [Attribute("start", integer, 0), Attribute("end", integer, None)]),
+    row("Size", indexing.size_of, [ANY]),
+    row(
+        "Range",
+        indexing.arithmetic_range,
+        [
+            Known("start", NUMBERS, symbolic=True, scalar=True, dtype_to="dtype"),
+            Known("limit", NUMBERS, symbolic=True, scalar=True),
+            Known("delta", NUMBERS, scalar=True),
+        ],
+        inert=["stash_type"],  # Each element is computed by itself, so nothing accumulates.
+    ),
+    row("Gather", indexing.gather, [ANY, INDICES], [axis(0)]),
+    row("GatherElements", indexing.gather_elements, [ANY, INDICES], [axis(0)]),
+    row("GatherND", indexing.gather_points, [ANY, INDICES], [Attribute("batch_dims", integer, 0, "batch_axes")]),
+    row("Trilu", indexing.triangle, [ANY, Tensor(frozenset({INT64}), "optional")], [Attribute("upper", flag, True)]),
+    row(
+        "EyeLike",
+        indexing.eye_like,
+        [ANY],
+        [Attribute("k", integer, 0, "diagonal"), Attribute("dtype", element_type, None)],
+    ),
+    row("OneHot", indexing.one_hot, [NUMBER, Known("depth", NUMBERS, scalar=True), ANY], [axis(-1)], since=11),
+]
+
+_REDUCTIONS = [
+    *reduction("ReduceSum", reductions.primitive("sum"), NUMBER, plain=True),
+    *reduction("ReduceProd", reductions.primitive("prod"), NUMBER, plain=True),
+    *reduction("ReduceMax", reductions.primitive("max"), ANY, plain=True),
+    *reduction("ReduceMin", reductions.primitive("min"), ANY, plain=True),
+    *reduction("ReduceMean", reductions.mean, NUMBER),
+    *reduction("ReduceSumSquare", reductions.sum_of_squares, NUMBER),
+    *reduction("ReduceL1", partial(reductions.norm, order=1), NUMBER),
+    *reduction("ReduceL2", partial(reductions.norm, order=2), NUMBER),
+    *reduction("ReduceLogSum", reductions.log_sum, NUMBER),
+    *reduction("ReduceLogSumExp", reductions.log_sum_exp, NUMBER),
+    *(
+        composite(
+            f"Arg{name}",
+            partial(reductions.position_of_extreme, name=name.lower()),
+            [NUMBER],
+            [axis(0), KEEPDIMS, Attribute("select_last_index", flag, False, "last")],
+        )
+        for name in ("Max", "Min")
+    ),
+]
+
+_NORMALIZATIONS = [
+    *softmax_like("Softmax", normalization.softmax),
+    *softmax_like("LogSoftmax", normalization.log_softmax),
+    *softmax_like("Hardmax", normalization.hardmax),
+    composite(
+        "LayerNormalization", normalization.layer_norm, [FLOAT, FLOAT, optional(FLOAT)], [axis(-1), EPSILON, STASH]
+    ),
+    composite("RMSNormalization", normalization.rms_norm, [FLOAT, FLOAT], [axis(-1), EPSILON, STASH]),
+    composite(
+        "BatchNormalization",
+        normalization.batch_norm,
+        [FLOAT] * 5,
+        [EPSILON, Attribute("momentum", real, 0.9), Attribute("training_mode", flag, False, "training")],
+        inert=["spatial"],  # Switched off, it comes with parameters of a rank that is refused.
+    ),
+    composite("InstanceNormalization", normalization.instance_norm, [FLOAT] * 3, [EPSILON]),
+    composite(
+        "GroupNormalization",
+        normalization.group_norm,
+        [FLOAT] * 3,
+        [Attribute("num_groups", integer, to="groups"), EPSILON, STASH],
+    ),
+    composite(
+        "MeanVarianceNormalization",
+        normalization.mean_variance_norm,
+        [FLOAT],
+        [Attribute("axes", integers, (0, 2, 3)), Attribute("epsilon", real, 1e-9)],
+    ),
+    composite("LpNormalization", normalization.unit_norm, [FLOAT], [axis(-1), ORDER]),
+    composite(
+        "LRN",
+        normalization.local_response_norm,
+        [FLOAT],
+        [Attribute("size", integer), alpha(1e-4), Attribute("beta", real, 0.75), Attribute("bias", real, 1.0)],
+    ),
+]
+
+_PRODUCTS = [
+    row("MatMul", products.matmul, [NUMBER, NUMBER]),
+    composite(
+        "Gemm",
+        products.gemm,
+        [NUMBER, NUMBER, optional(NUMBER)],
+        [
+            alpha(1.0),
+            Attribute("beta", real, 1.0),
+            Attribute("transA", flag, False, "transpose_left"),
+            Attribute("transB", flag, False, "transpose_right"),
+        ],
+    ),
+    composite("Einsum", products.einsum, [variadic(NUMBER)], [Attribute("equation", str)]),
+    composite("Conv", windows.convolution, [FLOAT, FLOAT, optional(FLOAT)], CONVOLUTION),
+    composite("MaxPool", windows.max_pool, [NUMBER], [*POOL, Attribute("storage_order", flag, False, "column_major")]),
+    composite(
+        "AveragePool",
+        windows.average_pool,
+        [FLOAT],
+        [*POOL, Attribute("count_include_pad", flag, False, "count_padding")],
+    ),
+    composite("LpPool", windows.norm_pool, [FLOAT], [*POOL, ORDER]),
+    composite("GlobalAveragePool", partial(windows.global_pool, function=reductions.mean), [FLOAT]),
+    composite("GlobalMaxPool", partial(windows.global_pool, function=reductions.primitive("max")), [FLOAT]),
+    composite("GlobalLpPool", partial(windows.global_pool, function=reductions.norm), [FLOAT], [ORDER]),
+]
+
+_QUANTIZATION = [
+    composite(
+        "QuantizeLinear",
+        quantization.quantize,
+        [NUMBER, NUMBER, optional(INTEGER)],
+        [*QUANTIZATION, Attribute("precision", lambda code: float_type(code) if code else None, None)],
+        inert=FLOAT8_ROUNDING,
+    ),
+    composite("DequantizeLinear", quantization.dequantize, [INTEGER, FLOAT, optional(INTEGER)], QUANTIZATION),
+    composite("DynamicQuantizeLinear", quantization.quantize_dynamically, [Tensor(frozenset({FLOAT32}))]),
+    composite("MatMulInteger", quantization.integer_matmul, [BYTES, BYTES, optional(BYTES), optional(BYTES)]),
+    composite(
+        "ConvInteger", quantization.integer_convolution, [BYTES, BYTES, optional(BYTES), optional(BYTES)], CONVOLUTION
+    ),
+]
+
+REGISTRY = Registry(
+    [*_ARITHMETIC, *_ACTIVATIONS, *_MOVEMENT, *_INDEXING, *_REDUCTIONS, *_NORMALIZATIONS, *_PRODUCTS, *_QUANTIZATION]
+)

@@ -1,0 +1,111 @@
+"""The tensors stored in an ONNX model or beside it. None is read before it is needed."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from tensorweld.errors import ModelError, UnsupportedError
+from tensorweld.ir import dtypes
+from tensorweld.ir.dtypes import Array, DType
+
+_DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in dtypes.ALL}
+
+# A mapping holds a file descriptor, of which a process has few, so small tensors are simply read.
+_SMALLEST_MAPPED = 1 << 20
+
+
+def element_type(code: int) -> DType:
+    """Raises `ValueError` for a type that is not supported."""
+    if code not in _DTYPES:
+        name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else f"number {code}"
+        raise ValueError(f"the element type {name} is not supported")
+    return _DTYPES[code]
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    read: Callable[[], Array] = field(repr=False)
+    dtype: DType
+    shape: tuple[int, ...]
+
+
+class TensorStore:
+    """Opens the tensors of one model. `path` is its file, or None if it came from memory."""
+
+    def __init__(self, model_name: str, path: Path | None) -> None:
+        self._model_name = model_name
+        self._path = path
+        self._files: dict[str, tuple[Path, int]] = {}
+
+    def open(self, tensor: TensorProto) -> StoredTensor:
+        """Checks all that can be checked without reading the data."""
+        subject = f"{self._model_name}: the tensor {tensor.name!r}"
+        shape = tuple(tensor.dims)
+        try:
+            dtype = element_type(tensor.data_type)
+        except ValueError as error:
+            raise UnsupportedError(f"{subject} cannot be used: {error}.") from error
+        if any(size < 0 for size in shape):
+            raise ModelError(f"{subject} has the impossible shape {list(shape)}.")
+        if tensor.data_location == TensorProto.EXTERNAL:
+            return StoredTensor(self._external_reader(subject, tensor, dtype, shape), dtype, shape)
+
+        def read() -> Array:
+            try:
+                return numpy_helper.to_array(tensor)
+            except ValueError as error:
+                raise ModelError(f"{subject} has data that does not fit {dtype}{list(shape)}.") from error
+
+        return StoredTensor(read, dtype, shape)
+
+    def _external_reader(
+        self, subject: str, tensor: TensorProto, dtype: DType, shape: tuple[int, ...]
+    ) -> Callable[[], Array]:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        size = math.prod(shape) * dtype.itemsize
+        numbers = entries.get("offset", "0"), entries.get("length", str(size))
+        if not all(isinstance(text, str) and text.isdecimal() for text in numbers) or int(numbers[1]) < size:
+            raise ModelError(f"{subject} needs {size} bytes, but has the offset and length {list(numbers)}.")
+        location, offset = entries.get("location", ""), int(numbers[0])
+        if location not in self._files:
+            self._files[location] = self._find(subject, location)
+        path, available = self._files[location]
+        short = f"{subject} ends at byte {offset + size} of {location!r}, which is shorter; copy or download it again."
+        if offset + size > available:
+            raise ModelError(short)
+
+        def read() -> Array:
+            try:
+                if size >= _SMALLEST_MAPPED and offset % dtype.itemsize == 0:
+                    data = np.asarray(np.memmap(path, np.uint8, "r", offset, (size,)))
+                else:
+                    data = np.fromfile(path, np.uint8, size, offset=offset)
+                return data.view(dtype).reshape(shape)
+            except ValueError as error:
+                raise ModelError(short) from error
+            except OSError as error:
+                raise ModelError(f"{subject} cannot be read from {location!r}: {error.strerror}.") from error
+
+        return read
+
+    def _find(self, subject: str, location: str) -> tuple[Path, int]:
+        """The file of external data, and its size."""
+        if self._path is None:
+            raise ModelError(f"{subject} is stored in the file {location!r}; pass the model's path, so it is found.")
+        if not isinstance(location, str) or "\0" in location:
+            raise ModelError(f"{subject} is stored at {location!r}, which is no file name.")
+        # In a download cache the model and its data are both links, into one other folder.
+        folders = Path(os.path.realpath(self._path.parent)), Path(os.path.realpath(self._path)).parent
+        path = Path(os.path.realpath(self._path.parent / location))
+        if Path(location).is_absolute() or not any(path.is_relative_to(folder) for folder in folders):
+            raise ModelError(f"{subject} is stored in {location!r}, outside the model's folder; move the data there.")
+        if not os.path.isfile(path):
+            raise ModelError(f"{subject} is stored in {location!r}, which is missing; put that file beside the model.")
+        return path, path.stat().st_size

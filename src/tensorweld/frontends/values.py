@@ -1,0 +1,138 @@
+"""Works out, while a model is imported, the tensors that decide shapes and axes.
+
+Integer arithmetic on sizes stays in the symbolic algebra, so that one graph serves every size. Whatever
+the algebra lacks goes to the interpreter, with guards that fix the symbols involved.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorweld.ir.builder import GraphBuilder
+from tensorweld.ir.dtypes import BOOL, INT32, INT64, Array
+from tensorweld.ir.graph import Concat, Elementwise, Fill, Gather, Index, Input, Node, Reduce, View, bind
+from tensorweld.ir.primitives import REDUCTIONS
+from tensorweld.ir.shapes import ShapeEnvironment
+from tensorweld.ir.symbolic import Expr, Size, Symbol, substitute
+from tensorweld.ops.interpreter import evaluate_node
+
+
+class ValueNeeded(Exception):
+    """The value of an input decides a shape or axes. The caller gives it, and imports again."""
+
+    def __init__(self, input_name: str) -> None:
+        super().__init__(input_name)
+        self.input_name = input_name
+
+
+class _FixedSymbols(dict[Symbol, int]):
+    """Fixes each symbol, behind a guard, when it is first asked for."""
+
+    def __init__(self, shapes: ShapeEnvironment) -> None:
+        self.shapes = shapes
+
+    def __missing__(self, symbol: Symbol) -> int:
+        return self.shapes.specialize(symbol)
+
+
+def _positive(shapes: ShapeEnvironment, divisor: Size, dividend: Size = 0) -> bool:
+    return shapes.at_least(divisor, 1) and shapes.at_least(dividend, 0)
+
+
+# A primitive on sizes, of which a bool is 0 or 1. None means that the algebra cannot express the result.
+_RULES: dict[str, Callable[..., Size | None]] = {
+    "copy": lambda shapes, a: a,
+    "cast": lambda shapes, a: a,
+    "neg": lambda shapes, a: -a,
+    "abs": lambda shapes, a: a if shapes.at_least(a, 0) else -a,
+    "add": lambda shapes, a, b: a + b,
+    "sub": lambda shapes, a, b: a - b,
+    "mul": lambda shapes, a, b: a * b,
+    "div": lambda shapes, a, b: (a // b if shapes.at_least(a, 0) else -(-a // b)) if _positive(shapes, b) else None,
+    "floor_div": lambda shapes, a, b: a // b if _positive(shapes, b) else None,
+    "mod": lambda shapes, a, b: a % b if _positive(shapes, b) else None,
+    "fmod": lambda shapes, a, b: a % b if _positive(shapes, b, a) else None,
+    "min": lambda shapes, a, b: a if shapes.at_least(b, a) else b,
+    "max": lambda shapes, a, b: a if shapes.at_least(a, b) else b,
+    "equal": lambda shapes, a, b: shapes.equal(a, b),
+    "not_equal": lambda shapes, a, b: not shapes.equal(a, b),
+    "less": lambda shapes, a, b: not shapes.at_least(a, b),
+    "less_equal": lambda shapes, a, b: shapes.at_least(b, a),
+    "select": lambda shapes, condition, a, b: a if condition else b,
+}
+
+
+class KnownValues:
+    """Evaluates nodes on demand. `inputs` has the values of the graph inputs that the caller has fixed."""
+
+    def __init__(self, builder: GraphBuilder, inputs: Mapping[str, Array]) -> None:
+        self.builder = builder
+        self._shapes = builder.shapes
+        self._inputs = inputs
+        # An array holds objects only if some element is symbolic.
+        self._arrays: dict[Node, Array] = {}
+
+    def elements(self, node: Node, *, symbolic: bool) -> tuple[Any, ...]:
+        """The node's elements in row-major order: Python numbers, and expressions too if `symbolic`."""
+        pending = [node]
+        while pending:
+            missing = [operand for operand in pending[-1].inputs if operand not in self._arrays]
+            if missing:
+                pending += missing
+            elif (ready := pending.pop()) not in self._arrays:
+                self._arrays[ready] = self._evaluate(ready)
+        return tuple((self._arrays[node] if symbolic else self._numbers(node)).ravel().tolist())
+
+    def _numbers(self, node: Node) -> Array:
+        array = self._arrays[node]
+        if array.dtype != object:
+            return array
+        return np.array([self._shapes.specialize(size) for size in array.flat]).astype(node.dtype).reshape(array.shape)
+
+    def _evaluate(self, node: Node) -> Array:
+        if isinstance(node.op, Input):
+            if node.op.name not in self._inputs:
+                raise ValueNeeded(node.op.name)
+            return self._inputs[node.op.name]
+        operands = [self._arrays[operand] for operand in node.inputs]
+        if isinstance(node.op, Index) or any(operand.dtype == object for operand in operands):
+            shape = tuple(map(self._shapes.specialize, node.shape))
+            sizes = self._symbolic(node, shape, [operand.astype(object) for operand in operands])
+            if sizes is not None and None not in sizes:
+                if any(isinstance(size, Expr) for size in sizes):
+                    return np.array(sizes, object).reshape(shape)
+                # As in a kernel, an integer that is too large wraps.
+                return np.array([size % (1 << 64) for size in sizes], np.uint64).astype(node.dtype).reshape(shape)
+        return evaluate_node(node, [self._numbers(operand) for operand in node.inputs], _FixedSymbols(self._shapes))
+
+    def _symbolic(self, node: Node, shape: tuple[int, ...], operands: Sequence[Array]) -> list[Any] | None:
+        """The elements as sizes, or None if the op cannot be done on those."""
+        op, shapes = node.op, self._shapes
+        if node.dtype not in (INT64, INT32, BOOL):
+            return None
+        if isinstance(op, Index):
+            return [substitute(op.value, bind(node.shape, index)) for index in np.ndindex(shape)]
+        if isinstance(op, Elementwise) and op.name in _RULES:
+            rule = _RULES[op.name]
+            if op.name == "cast" and node.dtype == BOOL:
+                return [not shapes.equal(size, 0) for size in operands[0].flat]
+            return [rule(shapes, *sizes) for sizes in zip(*(operand.flat for operand in operands), strict=True)]
+        if isinstance(op, Reduce):
+            join = functools.partial(_RULES[REDUCTIONS[op.name]], shapes)
+            rows = np.moveaxis(operands[0], op.axes, range(-len(op.axes), 0)).reshape(np.prod(shape), -1)
+            return [functools.reduce(join, row) for row in rows]
+        if isinstance(op, Concat):
+            return list(np.concatenate(operands, op.axis).flat)
+        if isinstance(op, View | Gather):
+            # The interpreter moves each element's number in place of the element. Padding is the last one.
+            pool = [*operands[0].flat, op.padding.value if isinstance(op, View) and op.padding else 0]
+            numbers = np.arange(operands[0].size, dtype=INT64).reshape(operands[0].shape)
+            mover = View(op.index, op.covers, op.padding and Fill(-1)) if isinstance(op, View) else op
+            stand_in = Node(mover, node.inputs, INT64, node.shape, node.origin)
+            lookups = [self._numbers(lookup) for lookup in node.inputs[1:]]
+            return [pool[k] for k in evaluate_node(stand_in, [numbers, *lookups], _FixedSymbols(shapes)).flat]
+        return None

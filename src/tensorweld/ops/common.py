@@ -1,0 +1,64 @@
+"""What the composite ops share. A composite is a function `(builder, *operands, **attributes)`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+from tensorweld.errors import ModelError
+from tensorweld.ir.builder import GraphBuilder
+from tensorweld.ir.dtypes import DType, compute_type
+from tensorweld.ir.graph import Node
+from tensorweld.ir.symbolic import Size
+
+Function = TypeVar("Function", bound=Callable[..., Node])
+
+
+def require(builder: GraphBuilder, holds: bool, complaint: str) -> None:
+    if not holds:
+        raise ModelError(f"{builder.origin}: {complaint}.")
+
+
+def widen(builder: GraphBuilder, node: Node) -> Node:
+    """A 16-bit float as float32, and anything else as it is."""
+    return builder.cast(node, compute_type(node.dtype))
+
+
+def widened(function: Function) -> Function:
+    """Makes a composite compute 16-bit floats in float32, and round once, to the type of its first operand."""
+
+    @functools.wraps(function)
+    def wrapper(builder: GraphBuilder, *operands: Any, **attributes: Any) -> Node:
+        wide = [widen(builder, operand) if isinstance(operand, Node) else operand for operand in operands]
+        return builder.cast(function(builder, *wide, **attributes), operands[0].dtype)
+
+    return cast(Function, wrapper)
+
+
+def scalar(builder: GraphBuilder, size: Size, dtype: DType) -> Node:
+    """A size as a tensor of rank 0."""
+    return builder.fill(size, dtype) if isinstance(size, int) else builder.cast(builder.index(size), dtype)
+
+
+def scaled(builder: GraphBuilder, node: Node, factor: float) -> Node:
+    return node if factor == 1 else builder.apply("mul", node, factor)
+
+
+def distinct_axes(builder: GraphBuilder, axes: Sequence[int], rank: int) -> list[int]:
+    """The axes counted from the front, in the order given."""
+    found = [builder.axis(axis, rank) for axis in axes]
+    require(builder, len(set(found)) == len(found), f"the axes {list(axes)} name one axis twice")
+    return found
+
+
+def along(builder: GraphBuilder, vector: Node, axis: int, rank: int) -> Node:
+    """A vector that lies along `axis` of a tensor of that rank, ready to broadcast."""
+    require(builder, vector.rank == 1, f"a vector is needed for axis {axis}, not a tensor of rank {vector.rank}")
+    shape = [vector.shape[0] if position == axis else 1 for position in range(rank)]
+    return builder.view(vector, shape, lambda i: [i[axis]], covers=True)
+
+
+def per_channel(builder: GraphBuilder, vector: Node, like: Node) -> Node:
+    """One value for each position on axis 1 of `like`, in its dtype and shape."""
+    return builder.broadcast(along(builder, builder.cast(vector, like.dtype), 1, like.rank), like.shape)

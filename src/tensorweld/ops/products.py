@@ -1,0 +1,131 @@
+"""Matrix products. Each is one contraction, with the activations on the left and the weights on the right."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from tensorweld.errors import ShapeError
+from tensorweld.ir.builder import GraphBuilder
+from tensorweld.ir.dtypes import FLOAT64, FLOATS
+from tensorweld.ir.graph import Node
+from tensorweld.ir.symbolic import Size
+from tensorweld.ops.common import require, scaled, widen
+from tensorweld.ops.movement import drop_axes
+
+# A tensor with a label for each of its axes.
+Labelled: TypeAlias = tuple[Node, Sequence[int]]
+
+
+def matmul(builder: GraphBuilder, left: Node, right: Node) -> Node:
+    """NumPy's: leading axes broadcast, and a vector has no row or column axis."""
+    require(builder, left.rank > 0 and right.rank > 0, "a scalar cannot be a factor of a matrix product")
+    batch = builder.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    row, column, inner = range(len(batch), len(batch) + 3)
+    rows, columns = [row] * (left.rank > 1), [column] * (right.rank > 1)
+
+    def batched(node: Node) -> Labelled:
+        labels = list(enumerate(range(len(batch) - len(node.shape[:-2]), len(batch))))
+        shared = [a for a, label in labels if builder.shapes.equal(node.shape[a], batch[label], expected=True)]
+        broadcast = [axis for axis, _ in labels if axis not in shared]
+        return drop_axes(builder, node, broadcast), [label for axis, label in labels if axis in shared]
+
+    (left, left_batch), (right, right_batch) = batched(left), batched(right)
+    result = [*range(len(batch)), *rows, *columns]
+    return builder.contract(left, [*left_batch, *rows, inner], right, [*right_batch, inner, *columns], result)
+
+
+def gemm(
+    builder: GraphBuilder,
+    left: Node,
+    right: Node,
+    bias: Node | None,
+    *,
+    alpha: float,
+    beta: float,
+    transpose_left: bool,
+    transpose_right: bool,
+) -> Node:
+    """`alpha * left @ right + beta * bias`. With a `beta` of 0 the bias is not read."""
+    if left.rank == 0 or right.rank != 2:
+        raise ShapeError(f"{builder.origin}: tensors of rank {left.rank} and {right.rank} cannot be its factors.")
+    *outer, inner, column = range(left.rank + 1)
+    left_labels = [*outer[:-1], inner, *outer[-1:]] if transpose_left else [*outer, inner]
+    right_labels = [column, inner] if transpose_right else [inner, column]
+    result = builder.contract(left, left_labels, right, right_labels, [*outer, column])
+    terms = [(result, alpha)] if bias is None or beta == 0 else [(result, alpha), (bias, beta)]
+    if alpha != 1 or beta not in (0, 1):
+        terms = [(widen(builder, t) if t.dtype in FLOATS else builder.cast(t, FLOAT64), factor) for t, factor in terms]
+    result, *rest = (scaled(builder, term, factor) for term, factor in terms)
+    for term in rest:
+        result = builder.apply("add", result, builder.broadcast(term, result.shape))
+    return builder.cast(result, left.dtype)
+
+
+def einsum(builder: GraphBuilder, *operands: Node, equation: str) -> Node:
+    """The operands are multiplied from the left, and each label is summed as soon as nothing later needs it."""
+    terms, result = _parse_equation(builder, equation, [operand.rank for operand in operands])
+    sizes: dict[int, Size] = {}
+    for operand, term in zip(operands, terms, strict=True):
+        for label, size in zip(term, operand.shape, strict=True):
+            (sizes[label],) = builder.broadcast_shapes([sizes.get(label, 1)], [size])
+    factors = [_plain_factor(builder, operand, term, sizes) for operand, term in zip(operands, terms, strict=True)]
+    uses = Counter([*result, *(label for _, term in factors for label in term)])
+    (node, labels), *rest = (_sum_unshared(builder, *factor, uses) for factor in factors)
+    for number, (other, other_labels) in enumerate(rest):
+        needed = [*result, *(label for _, later in rest[number + 1 :] for label in later)]
+        kept = [label for label in dict.fromkeys(needed) if label in labels or label in other_labels]
+        if len(kept) < len({*labels, *other_labels}):
+            node = builder.contract(node, labels, other, other_labels, kept)
+        else:
+            pair = (node, labels), (other, other_labels)
+            node = builder.apply("mul", *(_arrange(builder, *factor, kept, sizes) for factor in pair))
+        labels = kept
+    return _arrange(builder, node, labels, result, sizes)
+
+
+def _parse_equation(builder: GraphBuilder, equation: str, ranks: Sequence[int]) -> tuple[list[list[int]], list[int]]:
+    """The labels of each operand and of the result: a letter's code, or under an ellipsis a place from the back."""
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    texts = inputs.split(",")
+    complaint = f"the equation {equation!r} does not fit operands of the ranks {list(ranks)}"
+    well_formed = all(re.fullmatch(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*", text) for text in (*texts, output))
+    require(builder, well_formed and len(texts) == len(ranks), complaint)
+    hidden = [rank - len(text.replace("...", "")) for text, rank in zip(texts, ranks, strict=True)]
+
+    def labels(text: str, count: int) -> list[int]:
+        head, ellipsis, tail = text.partition("...")
+        return [*map(ord, head), *range(-count if ellipsis else 0, 0), *map(ord, tail)]
+
+    if not arrow:
+        output = "..." + "".join(sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1))
+    terms, result = list(map(labels, texts, hidden)), labels(output, max(hidden))
+    given = {label for term in terms for label in term}
+    require(builder, list(map(len, terms)) == list(ranks) and len(given & set(result)) == len(result), complaint)
+    return terms, result
+
+
+def _plain_factor(builder: GraphBuilder, node: Node, term: Sequence[int], sizes: dict[int, Size]) -> Labelled:
+    """Its diagonal where a label repeats, and without the axes that only broadcast."""
+    real = [builder.shapes.equal(size, sizes[k], expected=True) for k, size in zip(term, node.shape, strict=True)]
+    labels = list(dict.fromkeys(label for label, kept in zip(term, real, strict=True) if kept))
+    return builder.view(
+        node,
+        [sizes[label] for label in labels],
+        lambda i: [i[labels.index(label)] if kept else 0 for label, kept in zip(term, real, strict=True)],
+        covers=len(labels) == sum(real),
+    ), labels
+
+
+def _sum_unshared(builder: GraphBuilder, node: Node, labels: Sequence[int], uses: Counter[int]) -> Labelled:
+    axes = [axis for axis, label in enumerate(labels) if uses[label] == 1]
+    return drop_axes(builder, builder.reduce("sum", node, axes), axes), [label for label in labels if uses[label] > 1]
+
+
+def _arrange(
+    builder: GraphBuilder, node: Node, labels: Sequence[int], order: list[int], sizes: dict[int, Size]
+) -> Node:
+    shape = [sizes[label] for label in order]
+    return builder.view(node, shape, lambda i: [i[order.index(label)] for label in labels], covers=True)

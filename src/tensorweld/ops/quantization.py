@@ -1,0 +1,92 @@
+"""Linear quantisation, and products of quantised tensors, which are exact in int32."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorweld.ir.builder import GraphBuilder
+from tensorweld.ir.dtypes import FLOAT32, FLOATS, INT32, UINT8, DType, compute_type
+from tensorweld.ir.graph import Node
+from tensorweld.ir.symbolic import ceil_div
+from tensorweld.ops.common import along, require, widen
+from tensorweld.ops.products import matmul
+from tensorweld.ops.windows import convolution
+
+
+def _spread(builder: GraphBuilder, parameter: Node, x: Node, axis: int, block: int) -> Node:
+    """A scale or zero point for each element of `x`, from one for the tensor, an axis or a block along an axis."""
+    if parameter.size == 1:
+        return builder.reshape(parameter, ())
+    axis = builder.axis(axis, x.rank)
+    if block <= 0:
+        return builder.broadcast(along(builder, parameter, axis, x.rank), x.shape)
+    blocks = builder.broadcast(parameter, (*x.shape[:axis], ceil_div(x.shape[axis], block), *x.shape[axis + 1 :]))
+    return builder.view(blocks, x.shape, lambda i: (*i[:axis], i[axis] // block, *i[axis + 1 :]), covers=True)
+
+
+def quantize(
+    builder: GraphBuilder,
+    x: Node,
+    scale: Node,
+    zero: Node | None,
+    *,
+    axis: int = 1,
+    block: int = 0,
+    dtype: DType | None = None,
+    precision: DType | None = None,
+) -> Node:
+    """The quotient is rounded to `precision`, by default the scale's, and then to the even integer. It saturates."""
+    if dtype is None:
+        dtype = UINT8 if zero is None else zero.dtype
+    require(builder, zero is None or zero.dtype == dtype, f"the zero point must be of {dtype}")
+    require(builder, dtype not in FLOATS, f"it cannot give {dtype}")
+    if precision is None:
+        precision = scale.dtype if scale.dtype in FLOATS else FLOAT32
+    x, scale = (widen(builder, builder.cast(node, precision)) for node in (x, scale))
+    quotient = builder.cast(builder.apply("div", x, _spread(builder, scale, x, axis, block)), precision)
+    steps = builder.apply("round", widen(builder, quotient))
+    if zero is not None:
+        steps = builder.apply("add", steps, _spread(builder, builder.cast(zero, steps.dtype), x, axis, block))
+    return builder.cast(steps, dtype)
+
+
+def dequantize(
+    builder: GraphBuilder, x: Node, scale: Node, zero: Node | None, *, axis: int, block: int, dtype: DType | None
+) -> Node:
+    dtype = scale.dtype if dtype is None else dtype
+    wide = compute_type(dtype)
+    steps = builder.cast(x, wide)
+    if zero is not None:
+        steps = builder.apply("sub", steps, builder.cast(_spread(builder, zero, x, axis, block), wide))
+    return builder.cast(builder.apply("mul", steps, builder.cast(_spread(builder, scale, x, axis, block), wide)), dtype)
+
+
+def quantize_dynamically(builder: GraphBuilder, x: Node) -> tuple[Node, Node, Node]:
+    """To uint8, with the scale and the zero point that span the values and 0."""
+    low, high = (builder.apply(n, builder.reduce(n, x, range(x.rank), keepdims=False), 0) for n in ("min", "max"))
+    span = builder.apply("sub", high, low)
+    scale = builder.apply("div", builder.apply("select", builder.apply("equal", span, 0), 1, span), 255)
+    zero = builder.cast(builder.apply("round", builder.apply("neg", builder.apply("div", low, scale))), UINT8)
+    return quantize(builder, x, scale, zero), scale, zero
+
+
+def _centred(builder: GraphBuilder, x: Node, zero: Node | None, axis: int) -> Node:
+    """`x - zero` in int32. A vector of zero points lies along `axis`."""
+    x = builder.cast(x, INT32)
+    if zero is None:
+        return x
+    zero = _spread(builder, zero, x, axis, 0) if zero.rank < 2 else builder.broadcast(zero, x.shape)
+    return builder.apply("sub", x, builder.cast(zero, INT32))
+
+
+def integer_matmul(
+    builder: GraphBuilder, left: Node, right: Node, left_zero: Node | None, right_zero: Node | None
+) -> Node:
+    return matmul(builder, _centred(builder, left, left_zero, -2), _centred(builder, right, right_zero, -1))
+
+
+def integer_convolution(
+    builder: GraphBuilder, x: Node, weights: Node, zero: Node | None, weights_zero: Node | None, **attributes: Any
+) -> Node:
+    x, weights = _centred(builder, x, zero, 1), _centred(builder, weights, weights_zero, 0)
+    return convolution(builder, x, weights, None, **attributes)

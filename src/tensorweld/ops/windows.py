@@ -1,0 +1,187 @@
+"""Convolution and pooling: a pad, a view of every window, and a contraction or a reduction.
+
+Tensors are laid out as (batch, channel, spatial axes...).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorweld.errors import ShapeError
+from tensorweld.ir import dtypes
+from tensorweld.ir.builder import GraphBuilder
+from tensorweld.ir.dtypes import INT64, Number
+from tensorweld.ir.graph import Node, coordinates
+from tensorweld.ir.symbolic import Shape, Size, ceil_div, flatten, maximum, minimum, product, row_major_strides
+from tensorweld.ops.common import per_channel, require, widened
+from tensorweld.ops.movement import drop_axes
+from tensorweld.ops.reductions import Reduction, is_extreme, norm
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """How a window moves along one spatial axis of `size` elements, taking `count` positions."""
+
+    size: Size
+    kernel: Size
+    stride: int
+    dilation: int
+    before: Size
+    after: Size
+    count: Size
+
+    @property
+    def reach(self) -> Size:
+        """From the start of the first window to the end of the last."""
+        return (self.count - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def covers(self) -> bool:
+        """Whether it is sure to read every element, padding included."""
+        gapless = isinstance(self.kernel, int) and self.dilation == 1 and self.stride <= self.kernel
+        return gapless and self.reach == self.before + self.size + self.after
+
+
+def _sweeps(
+    builder: GraphBuilder,
+    x: Node,
+    *,
+    kernel: Shape,
+    strides: Sequence[int] | None,
+    dilations: Sequence[int] | None,
+    pads: Shape | None,
+    auto_pad: str,
+    ceil_mode: bool = False,
+) -> list[Sweep]:
+    rank, at_least = x.rank - 2, builder.shapes.at_least
+    strides, dilations, pads = strides or (1,) * rank, dilations or (1,) * rank, pads or (0,) * 2 * rank
+    fitting = rank == len(kernel) == len(strides) == len(dilations) and len(pads) == 2 * rank > 0
+    require(builder, fitting, f"its kernel, strides, dilations and pads do not fit an input of rank {x.rank}")
+    positive = all(at_least(number, 1) for number in (*kernel, *strides, *dilations))
+    require(builder, positive, "its kernel sizes, strides and dilations must be positive")
+    sweeps = []
+    for axis, (size, stride, dilation) in enumerate(zip(x.shape[2:], strides, dilations, strict=True)):
+        span = (kernel[axis] - 1) * dilation + 1
+        before, after = (pads[axis], pads[rank + axis]) if auto_pad == "NOTSET" else (0, 0)
+        if auto_pad.startswith("SAME"):
+            needed = (ceil_div(size, stride) - 1) * stride + span - size
+            needed = needed if at_least(needed, 0) else 0
+            before = needed // 2 if auto_pad == "SAME_UPPER" else needed - needed // 2
+            after = needed - before
+        slack = before + size + after - span
+        count = slack // stride + 1
+        if ceil_mode and auto_pad == "NOTSET":
+            count = ceil_div(slack, stride) + 1
+            # A last window that would start beyond the input is left out.
+            count = count - 1 if at_least((count - 1) * stride, before + size) else count
+        if not at_least(count, 1):
+            shown = f"{builder.shapes.hint(span)} does not fit in a size of {builder.shapes.hint(slack + span)}"
+            raise ShapeError(f"{builder.origin}: a window of {shown} on axis {axis + 2}.")
+        sweeps.append(Sweep(size, kernel[axis], stride, dilation, before, after, count))
+    return sweeps
+
+
+def _pad(builder: GraphBuilder, x: Node, sweeps: Sequence[Sweep], value: Number) -> Node:
+    # A count that was rounded up reaches beyond the padding that was asked for.
+    after = [maximum(sweep.after, sweep.reach - sweep.before - sweep.size) for sweep in sweeps]
+    return builder.pad(x, [0, 0, *(sweep.before for sweep in sweeps)], [0, 0, *after], value)
+
+
+def _places(sweeps: Sequence[Sweep], index: Shape) -> list[Size]:
+    """Where in the padded input the element (window positions..., kernel positions...) lies."""
+    return [index[k] * sweep.stride + index[len(sweeps) + k] * sweep.dilation for k, sweep in enumerate(sweeps)]
+
+
+def _window_shape(sweeps: Sequence[Sweep]) -> Shape:
+    return *(sweep.count for sweep in sweeps), *(sweep.kernel for sweep in sweeps)
+
+
+def convolution(
+    builder: GraphBuilder,
+    x: Node,
+    weights: Node,
+    bias: Node | None,
+    *,
+    groups: int,
+    kernel: Shape | None,
+    **geometry: Any,
+) -> Node:
+    """`weights` is (output channel, input channel in its group, kernel axes...)."""
+    require(builder, kernel in (None, weights.shape[2:]), f"the kernel shape {kernel} is not that of the weights")
+    sweeps = _sweeps(builder, x, kernel=weights.shape[2:], **geometry)
+    (batch, channels), (features, depth) = x.shape[:2], weights.shape[:2]
+    equal = builder.shapes.equal
+    if groups < 1 or not (
+        equal(channels, groups * depth, expected=True) and equal(features % groups, 0, expected=True)
+    ):
+        shapes = f"weights {list(weights.shape)} in {groups} groups do not fit the input {list(x.shape)}"
+        raise ShapeError(f"{builder.origin}: {shapes}.")
+    windows = builder.view(
+        _pad(builder, x, sweeps, 0),
+        (batch, groups, *_window_shape(sweeps), depth),
+        lambda i: (i[0], i[1] * depth + i[-1], *_places(sweeps, i[2:-1])),
+        covers=all(sweep.covers for sweep in sweeps),
+    )
+    share = features // groups
+    filters = builder.view(
+        weights,
+        (groups, share, *weights.shape[2:], depth),
+        lambda i: (i[0] * share + i[1], i[-1], *i[2:-1]),
+        covers=True,
+    )
+    labels, feature = range(windows.rank), windows.rank
+    spatial, summed = labels[2 : x.rank], labels[x.rank :]
+    grouped = builder.contract(windows, labels, filters, (1, feature, *summed), (0, 1, feature, *spatial))
+    result = builder.reshape(grouped, (batch, features, *grouped.shape[3:]))
+    return result if bias is None else builder.apply("add", result, per_channel(builder, bias, result))
+
+
+def _windows(builder: GraphBuilder, x: Node, sweeps: Sequence[Sweep], padding: Number) -> tuple[Node, range]:
+    """(batch, channel, window positions..., kernel positions...), and the kernel's axes in that."""
+    windows = builder.view(
+        _pad(builder, x, sweeps, padding),
+        (*x.shape[:2], *_window_shape(sweeps)),
+        lambda i: (*i[:2], *_places(sweeps, i[2:])),
+        covers=all(sweep.covers for sweep in sweeps),
+    )
+    return windows, range(x.rank, windows.rank)
+
+
+def max_pool(builder: GraphBuilder, x: Node, *, column_major: bool, **geometry: Any) -> tuple[Node, Node]:
+    """The maxima, and the offset of each in `x`, whose spatial axes `column_major` takes in reverse."""
+    sweeps = _sweeps(builder, x, **geometry)
+    windows, axes = _windows(builder, x, sweeps, dtypes.lowest(x.dtype))
+    peaks = builder.reduce("max", windows, axes)
+    own, nowhere = coordinates(x.shape), dtypes.highest(INT64)
+    order = [0, 1, *(range(2, x.rank)[::-1] if column_major else range(2, x.rank))]
+    offset = flatten([own[axis] for axis in order], row_major_strides([x.shape[axis] for axis in order]))
+    offsets, _ = _windows(builder, builder.index(offset, x.shape), sweeps, nowhere)
+    first = builder.reduce("min", builder.apply("select", is_extreme(builder, windows, peaks), offsets, nowhere), axes)
+    return drop_axes(builder, peaks, axes), drop_axes(builder, first, axes)
+
+
+@widened
+def average_pool(builder: GraphBuilder, x: Node, *, count_padding: bool, **geometry: Any) -> Node:
+    sweeps = _sweeps(builder, x, **geometry)
+    windows, axes = _windows(builder, x, sweeps, 0)
+    sums = drop_axes(builder, builder.reduce("sum", windows, axes), axes)
+
+    def taps(sweep: Sweep, position: Size) -> Size:
+        start = position * sweep.stride - sweep.before
+        low, high = (-sweep.before, sweep.size + sweep.after) if count_padding else (0, sweep.size)
+        skipped = maximum(ceil_div(low - start, sweep.dilation), 0)
+        return minimum(ceil_div(high - start, sweep.dilation), sweep.kernel) - skipped
+
+    counts = builder.index(product(map(taps, sweeps, coordinates(sums.shape[2:]))), sums.shape[2:])
+    return builder.apply("div", sums, builder.cast(counts, x.dtype))
+
+
+def norm_pool(builder: GraphBuilder, x: Node, *, order: int, **geometry: Any) -> Node:
+    windows, axes = _windows(builder, x, _sweeps(builder, x, **geometry), 0)
+    return drop_axes(builder, norm(builder, windows, axes, order=order), axes)
+
+
+def global_pool(builder: GraphBuilder, x: Node, *, function: Reduction, **attributes: Any) -> Node:
+    return function(builder, x, range(2, x.rank), **attributes)
