@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TypeAlias
 
 from tensorweld.ir.builder import GraphBuilder
@@ -23,15 +23,20 @@ def rewrite(graph: Graph, builder: GraphBuilder, rule: Rule) -> Graph:
     return with_outputs(graph, results)
 
 
-def rewrite_until_stable(graph: Graph, builder: GraphBuilder, rule: Rule) -> Graph:
-    """Like `rewrite`, but the nodes that the rule makes are rewritten too. They must not read the one they replace."""
+def rewrite_until_stable(graph: Graph, builder: GraphBuilder, rule: Callable[[Node, Container[Node]], Node]) -> Graph:
+    """Like `rewrite`, but the nodes that the rule makes are rewritten too. They must not read the one they replace.
+
+    The rule also gets the nodes that are known to have several readers, as a guide to what is worth merging.
+    """
+    shared = {node for node, users in graph.users.items() if len(set(users)) > 1} | set(graph.outputs)
     results: dict[Node, Node] = {}
     proposals: dict[Node, Node] = {}
     stack = list(reversed(graph.nodes))
     while stack:
         node = stack[-1]
         if node in results:
-            stack.pop()
+            if stack.pop() in shared:
+                shared.add(results[node])
         elif node in proposals:
             results[node] = results[proposals.pop(node)]
         elif waiting := [operand for operand in node.inputs if operand not in results]:
@@ -39,7 +44,7 @@ def rewrite_until_stable(graph: Graph, builder: GraphBuilder, rule: Rule) -> Gra
         else:
             builder.origin = node.origin
             current = with_inputs(node, [results[operand] for operand in node.inputs])
-            proposal = rule(current)
+            proposal = rule(current, shared)
             if proposal is current:
                 results[node] = results[current] = current
             else:

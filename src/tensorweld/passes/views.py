@@ -1,11 +1,14 @@
-"""Recognises the plain kinds of view in an index map."""
+"""What an index map says about a view: its kind, and the parts of a concatenation that it reads."""
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from functools import lru_cache
+from itertools import accumulate
 
-from tensorweld.ir.graph import Node, View, coordinates
-from tensorweld.ir.symbolic import Shape
+from tensorweld.ir.builder import GraphBuilder
+from tensorweld.ir.graph import Concat, Node, View, coordinates
+from tensorweld.ir.symbolic import Shape, Size, bounds, nonnegative
 
 
 def axis_map(node: Node) -> tuple[int | None, ...] | None:
@@ -37,3 +40,33 @@ def is_broadcast(node: Node) -> bool:
         return False
     placed = [target for target in targets if target is not None]
     return placed == sorted(placed)
+
+
+def is_transpose(node: Node) -> bool:
+    """Whether it is a view that only permutes axes, or adds or drops some of size 1."""
+    return axis_map(node) is not None and node.size == node.inputs[0].size
+
+
+def parts_read(view: Node) -> range | None:
+    """For a view of a concatenation: the parts that it may read. None if that is not known."""
+    joined = view.inputs[0]
+    if not isinstance(view.op, View) or view.op.padding is not None or not isinstance(joined.op, Concat):
+        return None
+    axis = joined.op.axis
+    if (limits := bounds(view.op.index[axis])) is None:
+        return None
+    low, high = limits
+    seams = list(accumulate(part.shape[axis] for part in joined.inputs[:-1]))
+    first = bisect_left(seams, True, key=lambda seam: not nonnegative(low - seam))
+    last = bisect_left(seams, True, key=lambda seam: nonnegative(seam - 1 - high))
+    return range(first, last + 1)
+
+
+def shifted_view(builder: GraphBuilder, view: Node, source: Node, axis: int, start: Size) -> Node:
+    """The same view, of a `source` that lacks the first `start` elements of its operand on `axis`."""
+    assert isinstance(view.op, View)
+    index = [place - start if position == axis else place for position, place in enumerate(view.op.index)]
+    moved = builder.view(source, view.shape, lambda _: index)
+    if moved is not source and axis_map(moved) is not None:
+        return builder.view(source, view.shape, lambda _: index, covers=True)
+    return moved

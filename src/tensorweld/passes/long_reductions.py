@@ -1,0 +1,83 @@
+"""Splits a long reduction with few results in two, so that threads can share it and each streams its own memory.
+
+A task computes whole output elements. So the first step reduces chunks, and the second their results.
+The chunks depend on shapes alone, never on the number of threads.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import takewhile
+
+from tensorweld.flags import Flags
+from tensorweld.ir.builder import GraphBuilder
+from tensorweld.ir.dtypes import compute_type
+from tensorweld.ir.graph import Graph, Node, Reduce
+from tensorweld.ir.primitives import identity
+from tensorweld.ir.symbolic import Size, ceil_div, divides
+from tensorweld.passes.rewrite import rewrite
+
+# In elements. A chunk is between half and twice this size.
+_CHUNK = 1 << 15
+# Below this, a second kernel costs about as much as it saves.
+_SHORTEST = 8 * _CHUNK
+_ENOUGH_TASKS = 16
+_COLUMNS_PER_TASK = 64
+
+
+def split_long_reductions(graph: Graph, builder: GraphBuilder, flags: Flags) -> Graph:
+    """Both steps keep the reduction's origin, a closed one too."""
+    return rewrite(graph, builder, lambda node: _split(builder, node))
+
+
+def _split(builder: GraphBuilder, node: Node) -> Node:
+    if not isinstance(node.op, Reduce):
+        return node
+    name, axes, source = node.op.name, node.op.axes, node.inputs[0]
+    sizes = [builder.shapes.hint(extent) for extent in source.shape]
+    if math.prod(sizes) < _SHORTEST or _tasks(sizes, axes) >= _ENOUGH_TASKS:
+        return node
+    # Chunks are cut on the outermost axis of which one step fits in a chunk.
+    cut = next(axis for axis in range(source.rank) if math.prod(sizes[axis + 1 :]) <= 2 * _CHUNK)
+    steps = _steps_per_chunk(source.shape[cut], math.prod(sizes[cut + 1 :])) if cut in axes else 1
+    inner = [axis for axis in axes if axis > cut]
+    if steps == 1 and len(inner) == len(axes):
+        return node
+    source = builder.cast(source, compute_type(source.dtype))
+    if steps > 1:
+        source = _in_chunks(builder, source, cut, steps, name)
+        inner = [axis + 1 for axis in (cut, *inner)]
+    partial = builder.reduce(name, source, inner)
+    result = builder.reduce(name, partial, [axis for axis in axes if axis <= cut])
+    return builder.cast(builder.reshape(result, node.shape), node.dtype)
+
+
+def _tasks(sizes: Sequence[int], axes: Sequence[int]) -> int:
+    """How many independent tasks the results are worth. Neighbouring columns belong to one."""
+    kept = [axis for axis in range(len(sizes)) if axis not in axes]
+    innermost = takewhile(lambda axis: axis in kept or sizes[axis] == 1, reversed(range(len(sizes))))
+    columns = math.prod(sizes[axis] for axis in innermost)
+    return math.prod(sizes[axis] for axis in kept) // columns * math.ceil(columns / _COLUMNS_PER_TASK)
+
+
+def _steps_per_chunk(extent: Size, step_size: int) -> int:
+    """A count that divides the extent if there is one, so that nothing is padded; whole vectors are best."""
+    ideal = max(1, _CHUNK // step_size)
+    if isinstance(extent, int):
+        counts = range(math.ceil(extent * step_size / (2 * _CHUNK)), 2 * extent * step_size // _CHUNK + 1)
+        if exact := [extent // count for count in counts if extent % count == 0]:
+            return min(exact, key=lambda steps: (steps * step_size % 16 != 0, abs(steps - ideal)))
+    return ideal
+
+
+def _in_chunks(builder: GraphBuilder, source: Node, axis: int, steps: int, reduction: str) -> Node:
+    extent = source.shape[axis]
+    exact = divides(steps, extent)
+    return builder.view(
+        source,
+        (*source.shape[:axis], ceil_div(extent, steps), steps, *source.shape[axis + 1 :]),
+        lambda i: (*i[:axis], i[axis] * steps + i[axis + 1], *i[axis + 2 :]),
+        covers=exact,
+        padding=None if exact else identity(reduction, source.dtype),
+    )
