@@ -10,7 +10,7 @@ import numpy as np
 from tensorweld.errors import ShapeError
 from tensorweld.ir.builder import GraphBuilder
 from tensorweld.ir.dtypes import FLOATS, INT64, DType, compute_type
-from tensorweld.ir.graph import Constant, Fill, Index, Node, View, bind, coordinates
+from tensorweld.ir.graph import Constant, Fill, Index, Node, View, bind, coordinates, index_through
 from tensorweld.ir.symbolic import Shape, Size, bounds, ceil_div, substitute, total
 from tensorweld.ops.common import require
 from tensorweld.ops.movement import drop_axes, unsqueeze
@@ -50,8 +50,7 @@ def _formula(indices: Node) -> Size | None:
     """An integer tensor as an expression of its own coordinates, if it is a view of a regular one."""
     node, index = indices, coordinates(indices.shape)
     while isinstance(node.op, View) and node.op.padding is None:
-        mapping = bind(node.shape, index)
-        node, index = node.inputs[0], tuple(substitute(place, mapping) for place in node.op.index)
+        node, index = node.inputs[0], index_through(node.op, node.shape, index)
     if isinstance(node.op, Fill):
         return int(node.op.value)
     if isinstance(node.op, Index):

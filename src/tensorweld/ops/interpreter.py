@@ -193,7 +193,8 @@ def _strided_view(node: Node, op: View, source: Array, sizes: Mapping[Symbol, in
     if (starts + spans.clip(max=0).sum(1) < 0).any() or (starts + spans.clip(min=0).sum(1) >= source.shape).any():
         return None
     # The array interface that `as_strided` goes through does not know bfloat16.
-    corner = source.view(f"u{source.itemsize}")[(*(slice(start, None) for start in starts), ...)]
+    from_starts: Any = (*(slice(start, None) for start in starts), ...)
+    corner = source.view(f"u{source.itemsize}")[from_starts]
     return as_strided(corner, shape, np.array(source.strides, np.int64) @ steps, writeable=False).view(source.dtype)
 
 

@@ -30,8 +30,11 @@ def softmax(builder: GraphBuilder, x: Node, *, axis: int, onwards: bool = False)
 def log_softmax(builder: GraphBuilder, x: Node, *, axis: int, onwards: bool = False) -> Node:
     axes = _axes(builder, x, axis, onwards)
     shifted = builder.apply("sub", x, builder.reduce("max", x, axes))
-    weights = builder.apply("exp", shifted)
-    return builder.apply("sub", shifted, builder.apply("log", builder.reduce("sum", weights, axes)))
+    # The 1 that a maximum gives is left out of the sum, or it would swamp a probability close to 1.
+    is_peak = builder.apply("equal", shifted, 0)
+    others = builder.reduce("sum", builder.apply("select", is_peak, 0, builder.apply("exp", shifted)), axes)
+    ties = builder.apply("sub", builder.reduce("sum", builder.cast(is_peak, x.dtype), axes), 1)
+    return builder.apply("sub", shifted, builder.apply("log1p", builder.apply("add", others, ties)))
 
 
 def hardmax(builder: GraphBuilder, x: Node, *, axis: int, onwards: bool = False) -> Node:

@@ -65,7 +65,7 @@ def quantize_dynamically(builder: GraphBuilder, x: Node) -> tuple[Node, Node, No
     """To uint8, with the scale and the zero point that span the values and 0."""
     low, high = (builder.apply(n, builder.reduce(n, x, range(x.rank), keepdims=False), 0) for n in ("min", "max"))
     span = builder.apply("sub", high, low)
-    scale = builder.apply("div", builder.apply("select", builder.apply("equal", span, 0), 1, span), 255)
+    scale = builder.apply("select", builder.apply("equal", span, 0), 1, builder.apply("div", span, 255))
     zero = builder.cast(builder.apply("round", builder.apply("neg", builder.apply("div", low, scale))), UINT8)
     return quantize(builder, x, scale, zero), scale, zero
 

@@ -183,5 +183,9 @@ def norm_pool(builder: GraphBuilder, x: Node, *, order: int, **geometry: Any) ->
     return drop_axes(builder, norm(builder, windows, axes, order=order), axes)
 
 
-def global_pool(builder: GraphBuilder, x: Node, *, function: Reduction, **attributes: Any) -> Node:
-    return function(builder, x, range(2, x.rank), **attributes)
+def global_pool(builder: GraphBuilder, x: Node, *, function: Reduction) -> Node:
+    return function(builder, x, range(2, x.rank))
+
+
+def global_norm_pool(builder: GraphBuilder, x: Node, *, order: int) -> Node:
+    return norm(builder, x, range(2, x.rank), order=order)

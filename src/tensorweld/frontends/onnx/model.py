@@ -9,8 +9,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
-from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, inliner
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from onnx import (
+    AttributeProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+    inliner,
+    load_model_from_string,
+)
 
 from tensorweld.errors import Error, InputTypeError, ModelError, UnsupportedError
 from tensorweld.frontends.adapters import Adapter
@@ -53,7 +62,7 @@ def _parse(name: str, data: bytes) -> ModelProto:
     if data.startswith(_LFS_POINTER):
         raise ModelError(f"{name}: this is a Git LFS pointer, not the model; run `git lfs pull` to fetch that.")
     try:
-        return ModelProto.FromString(data)
+        return load_model_from_string(data)
     except DecodeError as error:
         raise ModelError(
             f"{name}: this is not an ONNX model, or it is truncated; export or download it again."

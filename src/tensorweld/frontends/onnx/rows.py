@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
-
-import numpy as np
+from typing import Literal
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.adapters import Adapter, Attribute, Known, Port, Registry, Tensor
+from tensorweld.frontends.onnx.attributes import (
+    choice,
+    flag,
+    float_type,
+    integer,
+    integers,
+    literal,
+    optional_type,
+    real,
+    stored,
+)
 from tensorweld.frontends.onnx.tensors import StoredTensor, element_type
 from tensorweld.ir.builder import Composite, GraphBuilder
 from tensorweld.ir.dtypes import (
@@ -25,7 +33,6 @@ from tensorweld.ir.dtypes import (
     INTEGERS,
     NUMBERS,
     UINT8,
-    DType,
 )
 from tensorweld.ir.graph import Node
 from tensorweld.ir.symbolic import Shape
@@ -38,67 +45,13 @@ from tensorweld.ops import (
     products,
     quantization,
     reductions,
+    resampling,
     windows,
 )
 from tensorweld.ops.common import require
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
-
-# Conversions of attributes
-
-integer = operator.index
-
-
-def real(value: Any) -> float:
-    if not isinstance(value, int | float):
-        raise TypeError("a number is needed")
-    return float(value)
-
-
-def flag(value: Any) -> bool:
-    return integer(value) != 0
-
-
-def integers(value: Any) -> tuple[int, ...]:
-    return tuple(map(integer, value))
-
-
-def choice(*values: Hashable, meaning: Mapping[Any, Hashable] | None = None) -> Callable[[Any], Hashable]:
-    """Takes one of `values` as it is, or a key of `meaning` for what that gives."""
-    table = {**{value: value for value in values}, **(meaning or {})}
-
-    def convert(value: Any) -> Hashable:
-        if value not in table:
-            raise ValueError(f"it must be one of {list(table)}")
-        return table[value]
-
-    return convert
-
-
-def optional_type(code: int) -> DType | None:
-    return element_type(code) if code else None
-
-
-def float_type(code: int) -> DType:
-    if element_type(code) not in FLOATS:
-        raise ValueError("a floating-point type is needed")
-    return element_type(code)
-
-
-def stored(value: Any) -> StoredTensor:
-    if not isinstance(value, StoredTensor):
-        raise TypeError("a tensor is needed")
-    return value
-
-
-def literal(dtype: DType) -> Callable[[Any], StoredTensor]:
-    def convert(value: Any) -> StoredTensor:
-        array = np.array(value, dtype)
-        return StoredTensor(lambda: array, dtype, array.shape)
-
-    return convert
-
 
 # Ops that only ONNX has
 
@@ -139,7 +92,7 @@ def variadic(port: Tensor) -> Tensor:
     return Tensor(port.dtypes, "variadic")
 
 
-def sizes(name: str, presence: Any = "required") -> Known:
+def sizes(name: str, presence: Literal["required", "optional"] = "required") -> Known:
     return Known(name, INDEX_TYPES, presence, symbolic=True)
 
 
@@ -362,6 +315,23 @@ _MOVEMENT = [
     row("Pad", movement.pad, [ANY, sizes("pads"), optional(ANY), AXES_INPUT], [PAD_MODE], since=11),
     row("DepthToSpace", movement.depth_to_space, [ANY], BLOCKS),
     row("SpaceToDepth", movement.space_to_depth, [ANY], BLOCKS),
+    composite(
+        "Resize",
+        resampling.resize,
+        [NUMBER, optional(FLOAT), Known("scales", FLOATS, "optional"), sizes("sizes", "optional")],
+        [
+            AXES,
+            Attribute("mode", choice("nearest", "linear", "cubic"), "nearest"),
+            Attribute("coordinate_transformation_mode", choice(*resampling.ALIGNMENTS), "half_pixel", "alignment"),
+            Attribute("nearest_mode", choice(*resampling.ROUNDINGS), "round_prefer_floor", "rounding"),
+            Attribute("keep_aspect_ratio_policy", choice("stretch", "not_larger", "not_smaller"), "stretch", "aspect"),
+            Attribute("antialias", flag, False),
+            Attribute("exclude_outside", flag, False),
+            Attribute("cubic_coeff_a", real, -0.75, "cubic_coefficient"),
+        ],
+        since=11,
+        inert=["extrapolation_value"],  # Only cropping uses it.
+    ),
 ]
 
 _INDEXING = [
@@ -485,7 +455,7 @@ _PRODUCTS = [
     composite("LpPool", windows.norm_pool, [FLOAT], [*POOL, ORDER]),
     composite("GlobalAveragePool", partial(windows.global_pool, function=reductions.mean), [FLOAT]),
     composite("GlobalMaxPool", partial(windows.global_pool, function=reductions.primitive("max")), [FLOAT]),
-    composite("GlobalLpPool", partial(windows.global_pool, function=reductions.norm), [FLOAT], [ORDER]),
+    composite("GlobalLpPool", windows.global_norm_pool, [FLOAT], [ORDER]),
 ]
 
 _QUANTIZATION = [

@@ -42,7 +42,7 @@ class TensorStore:
     def __init__(self, model_name: str, path: Path | None) -> None:
         self._model_name = model_name
         self._path = path
-        self._files: dict[str, tuple[Path, int]] = {}
+        self._files: dict[str, tuple[Path, os.stat_result]] = {}
 
     def open(self, tensor: TensorProto) -> StoredTensor:
         """Checks all that can be checked without reading the data."""
@@ -76,27 +76,28 @@ class TensorStore:
         location, offset = entries.get("location", ""), int(numbers[0])
         if location not in self._files:
             self._files[location] = self._find(subject, location)
-        path, available = self._files[location]
-        short = f"{subject} ends at byte {offset + size} of {location!r}, which is shorter; copy or download it again."
-        if offset + size > available:
-            raise ModelError(short)
+        path, status = self._files[location]
+        if offset + size > status.st_size:
+            ends = f"ends at byte {offset + size} of {location!r}, which has only {status.st_size}"
+            raise ModelError(f"{subject} {ends}; copy or download that file again.")
 
         def read() -> Array:
             try:
+                # New sizes may compile long after loading, and must not meet other weights.
+                if _version(path.stat()) != _version(status):
+                    raise ModelError(f"{subject} is stored in {location!r}, which has changed; load the model again.")
                 if size >= _SMALLEST_MAPPED and offset % dtype.itemsize == 0:
                     data = np.asarray(np.memmap(path, np.uint8, "r", offset, (size,)))
                 else:
                     data = np.fromfile(path, np.uint8, size, offset=offset)
                 return data.view(dtype).reshape(shape)
-            except ValueError as error:
-                raise ModelError(short) from error
             except OSError as error:
                 raise ModelError(f"{subject} cannot be read from {location!r}: {error.strerror}.") from error
 
         return read
 
-    def _find(self, subject: str, location: str) -> tuple[Path, int]:
-        """The file of external data, and its size."""
+    def _find(self, subject: str, location: str) -> tuple[Path, os.stat_result]:
+        """The file of external data, and its state now."""
         if self._path is None:
             raise ModelError(f"{subject} is stored in the file {location!r}; pass the model's path, so it is found.")
         if not isinstance(location, str) or "\0" in location:
@@ -108,4 +109,8 @@ class TensorStore:
             raise ModelError(f"{subject} is stored in {location!r}, outside the model's folder; move the data there.")
         if not os.path.isfile(path):
             raise ModelError(f"{subject} is stored in {location!r}, which is missing; put that file beside the model.")
-        return path, path.stat().st_size
+        return path, path.stat()
+
+
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
