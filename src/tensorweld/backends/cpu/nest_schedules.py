@@ -1,0 +1,148 @@
+"""Schedules a kernel as a loop nest: which short loops to spell out, which axis to vectorise, and the tasks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorweld.backends.cpu.traversals import Body
+from tensorweld.ir.kernel import Kernel
+from tensorweld.ir.shapes import ShapeEnvironment
+from tensorweld.ir.symbolic import Axis, Size, product, round_up
+from tensorweld.ir.target import Target
+from tensorweld.lower.emitter import SHUFFLED_STRIDE, lane_stride
+from tensorweld.lower.schedule import NestSchedule, Traversal
+from tensorweld.lower.stages import operations, stages_of
+from tensorweld.lower.unroll import unroll_inner, unroll_outer
+
+# The most vector instructions that spelling loops out may give.
+_UNROLLED_OPERATIONS = 600
+_LARGEST_WINDOW = 49
+# Cycles.
+_JOINING_LANES = 12
+_TASK = 4000
+# Rows this short are done several at a time, because each spends most of its time waiting for its own results.
+_SHORT_ROW = 512
+_KEPT_ROW = 1 << 13
+# Kernels that move more than this cannot leave their results in the last cache.
+_STREAMING_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class _Option:
+    cycles: float
+    kernel: Kernel
+    outer: Traversal
+    stages: tuple[Traversal, ...] = ()
+
+
+def schedule_nest(
+    kernel: Kernel, shapes: ShapeEnvironment, target: Target, *, repacked: bool = False
+) -> tuple[Kernel, NestSchedule, Size]:
+    """The kernel in the form to lower, its schedule, and its cycles. `repacked` is as in `Body`."""
+    best = min(
+        (option for form in _forms(kernel) for option in _options(form, shapes, target, repacked)),
+        key=lambda option: option.cycles,
+    )
+    row = _row(best.kernel, shapes)
+    row_elements, by_rows = shapes.hint(row), bool(best.stages) and best.outer.vector is None
+    if by_rows and best.kernel.axes and row_elements <= _SHORT_ROW and _operations(best.kernel) <= 64:
+        axis = best.outer.order[-1]
+        if shapes.hint(axis.extent) >= 8:
+            paired = unroll_outer(best.kernel, axis, 2)
+            best = [*_options(paired, shapes, target, repacked)][-1]
+    kernel = best.kernel
+    elements = product(axis.extent for axis in kernel.axes) * row
+    work = elements * max(1, round(64 * best.cycles / max(shapes.hint(elements), 1))) // 64
+    traffic = sum(shapes.hint(buffer.size) * buffer.dtype.itemsize for buffer in kernel.buffers)
+    schedule = NestSchedule(
+        best.outer,
+        _blocks(best, shapes),
+        best.stages,
+        keep_rows=by_rows and row_elements <= _KEPT_ROW * 8,
+        streaming=traffic > _STREAMING_BYTES and target.is_x86,
+    )
+    return kernel, schedule, work
+
+
+def _row(kernel: Kernel, shapes: ShapeEnvironment) -> Size:
+    """The elements of the longest inner loop."""
+    return max((product(axis.extent for axis in loop) for loop in kernel.loops[1:]), key=shapes.hint)
+
+
+def _operations(kernel: Kernel) -> int:
+    return sum(map(operations, kernel.scalars)) + len(kernel.stores)
+
+
+def _forms(kernel: Kernel) -> Iterator[Kernel]:
+    """The kernel, and the same with short loops spelled out, which frees a long axis to be the vector."""
+    forms = [kernel]
+    extents = [[axis.extent for axis in loop] for loop in kernel.loops[1:] if loop]
+    if (
+        extents
+        and kernel.axes
+        and all(isinstance(e, int) and e <= SHUFFLED_STRIDE + 1 for loop in extents for e in loop)
+    ):
+        copies = max(math.prod(loop) for loop in extents)  # type: ignore[arg-type]
+        inside = sum(operations(each) for stage in stages_of(kernel) if stage.reductions for each in stage.scalars)
+        outside = max(math.prod(axis.extent for axis in store.inner) for store in kernel.stores)  # type: ignore[misc]
+        if copies <= _LARGEST_WINDOW and copies * inside + outside * _operations(kernel) <= _UNROLLED_OPERATIONS:
+            forms.insert(0, unroll_inner(kernel))
+    yield from forms
+    for form in forms:
+        for axis in form.axes:
+            short = isinstance(axis.extent, int) and axis.extent <= SHUFFLED_STRIDE
+            if not short or not any(lane_stride(size, axis) in (1, -1) for size in form.sizes):
+                continue
+            assert isinstance(axis.extent, int)
+            if len(form.axes) + len(form.reductions) > 1 and axis.extent * _operations(form) <= _UNROLLED_OPERATIONS:
+                yield unroll_outer(form, axis, axis.extent)
+
+
+def _options(kernel: Kernel, shapes: ShapeEnvironment, target: Target, repacked: bool) -> Iterator[_Option]:
+    """With stages, the last option is the one that vectorises along the rows."""
+    stages = stages_of(kernel)
+    if not stages:
+        body = Body([store.value for store in kernel.stores], kernel.stores, shapes, target, repacked)
+        cycles, traversal = body.best(body.in_memory_order(kernel.axes), tiles=True)
+        yield _Option(cycles, kernel, traversal)
+        return
+
+    def count(axes: tuple[Axis, ...]) -> int:
+        return math.prod(max(shapes.hint(axis.extent), 1) for axis in axes)
+
+    bodies = [Body(stage.roots, stage.stores, shapes, target, repacked) for stage in stages]
+    orders = [body.in_memory_order(stage.axes) for stage, body in zip(stages, bodies, strict=True)]
+    everything = Body([root for stage in stages for root in stage.roots], kernel.stores, shapes, target)
+    for axis in reversed(kernel.axes):
+        outer = everything.vectorised(kernel.axes, axis)
+        steps = count(kernel.axes) / count((axis,)) * math.ceil(count((axis,)) / outer.lanes)
+        each = sum(count(s.axes) * body.step_cycles(axis, outer.lanes) for s, body in zip(stages, bodies, strict=True))
+        # With few lanes in use, every addition waits for the one before.
+        waiting = 2 if count((axis,)) <= outer.lanes else 1
+        yield _Option(steps * each * waiting, kernel, outer, tuple(Traversal(tuple(order)) for order in orders))
+    chosen = [body.best(order) for body, order in zip(bodies, orders, strict=True)]
+    each = sum(cycles for cycles, _ in chosen) + _JOINING_LANES * len(kernel.reductions)
+    yield _Option(count(kernel.axes) * each, kernel, Traversal(kernel.axes), tuple(way for _, way in chosen))
+
+
+def _blocks(option: _Option, shapes: ShapeEnvironment) -> tuple[int, ...]:
+    """Tasks of about equal cost, grown from the innermost axis out."""
+    outer = option.outer
+    extents = [max(shapes.hint(axis.extent), 1) for axis in outer.order]
+    budget = _TASK * math.prod(extents) / max(option.cycles, 1)
+    blocks: list[int] = []
+    for axis, extent in zip(reversed(outer.order), reversed(extents), strict=True):
+        least = (
+            outer.lanes * outer.unroll if not blocks else outer.lanes if outer.transposed and len(blocks) == 1 else 1
+        )
+        wanted = max(int(budget / (outer.lanes if outer.transposed and not blocks else 1)), 1)
+        if isinstance(axis.extent, int):
+            # Equal blocks, so that the last task is no sliver.
+            wanted = math.ceil(extent / max(round(extent / wanted), 1))
+        block = round_up(wanted, least)
+        assert isinstance(block, int)
+        blocks.append(block)
+        budget /= min(block, extent)
+    return tuple(reversed(blocks))

@@ -1,0 +1,48 @@
+"""Rearranges weights once, at load, into the order in which a kernel reads them. Each packing is a kernel itself."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tensorweld.backends.cpu.product_schedules import Product, is_weight
+from tensorweld.ir.kernel import Kernel, Store
+from tensorweld.ir.scalar import DATA, Apply, Buffer, Literal, Load, Reduction, Rewriter, Scalar, choose
+from tensorweld.ir.symbolic import Axis, Size, ceil_div, flatten, product, row_major_strides
+from tensorweld.lower.emitter import lane_stride
+from tensorweld.lower.maps import unconditional
+
+
+def _packing(name: str, axes: list[Axis], value: Scalar, places: Mapping[Axis, Size]) -> tuple[Kernel, Load]:
+    """A kernel that stores `value` densely over `axes`, and the load of it with some axes at other `places`."""
+    extents = [axis.extent for axis in axes]
+    strides = row_major_strides(extents)
+    store = Store(Buffer(name, value.dtype, product(extents)), flatten(axes, strides), value)
+    offset = flatten([places.get(axis, axis) for axis in axes], strides)
+    return Kernel(tuple(axes), (store,)), Load(Buffer(name, value.dtype, product(extents), constant=True), offset)
+
+
+def pack_panels(kernel: Kernel, found: Product, width: int) -> tuple[Kernel, list[Kernel]]:
+    """Put the right factor in panels of `width` columns, the last one filled with zeros."""
+    column, dtype = found.column, found.dtype
+    panel, lane = Axis("panel", ceil_div(column.extent, width)), Axis("lane", width)
+    right = found.right if found.right.dtype == dtype else Apply("cast", [found.right], dtype)
+    place = panel * width + lane
+    value = choose([column.extent - 1 - place], lambda: Rewriter({column: place})(right), lambda: Literal(0.0, dtype))
+    axes = [*found.batch, panel, *found.depth, lane]
+    packing, load = _packing("panels", axes, value, {panel: column // width, lane: column % width})
+    operands = (load, found.left) if found.swapped else (found.left, load)
+    packed = Reduction("dot", found.reduction.over, operands, found.reduction.dtype)
+    return kernel.rewritten(Rewriter(rule=lambda scalar: packed if scalar == found.reduction else scalar)), [packing]
+
+
+def pack_strided(kernel: Kernel, vector: Axis) -> tuple[Kernel, list[Kernel]]:
+    """Make weights contiguous along the vector axis, as a depthwise convolution needs."""
+    loops = list(dict.fromkeys(axis for loop in kernel.loops for axis in loop if axis != vector))
+    packings, loads = [], {}
+    for load in unconditional([store.value for store in kernel.stores]):
+        strided = isinstance(load, Load) and lane_stride(load.offset, vector) not in (0, 1)
+        if strided and DATA not in load.axes and is_weight(load, load.dtype):
+            axes = [*(axis for axis in loops if axis in load.axes), vector]
+            packing, loads[load] = _packing(f"packed{len(packings)}", axes, load, {})
+            packings.append(packing)
+    return kernel.rewritten(Rewriter(rule=lambda scalar: loads.get(scalar, scalar))), packings

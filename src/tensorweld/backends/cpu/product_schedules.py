@@ -1,0 +1,244 @@
+"""Schedules a contraction as a matrix product on register tiles."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tensorweld.backends.cpu.microkernel import Tile
+from tensorweld.backends.cpu.traversals import Body
+from tensorweld.ir.dtypes import FLOATS, DType, compute_type
+from tensorweld.ir.kernel import Kernel, Store
+from tensorweld.ir.scalar import Buffer, Choose, Literal, Load, Reduction, Rewriter, Scalar, walk
+from tensorweld.ir.shapes import ShapeEnvironment
+from tensorweld.ir.symbolic import (
+    Axis,
+    Size,
+    axes_of,
+    ceil_div,
+    flatten,
+    product,
+    round_up,
+    row_major_strides,
+    symbols_of,
+    unflatten,
+)
+from tensorweld.ir.target import Target
+from tensorweld.lower.emitter import lane_stride
+from tensorweld.lower.schedule import Traversal
+
+# A block of the left factor stays in L2 while panels pass by, and a block of a panel in L1 while tiles do.
+_LEFT_BLOCK_BYTES = 512 << 10
+_PANEL_BLOCK_BYTES = 32 << 10
+_MOST_BLOCK_ROWS = 384
+_ENOUGH_TASKS = 8
+_SHORTEST_SEGMENT = 12
+# With fewer rows, packing a right factor costs more than the product.
+_ROWS_WORTH_PACKING = 5
+
+
+@dataclass(frozen=True)
+class Product:
+    """A kernel seen as `batch` products of a matrix of `rows` by `depth` with one of `depth` by `column`."""
+
+    reduction: Reduction
+    swapped: bool
+    batch: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    column: Axis
+    depth: tuple[Axis, ...]
+
+    @property
+    def left(self) -> Scalar:
+        return self.reduction.operands[self.swapped]
+
+    @property
+    def right(self) -> Scalar:
+        return self.reduction.operands[not self.swapped]
+
+    @property
+    def dtype(self) -> DType:
+        return compute_type(self.reduction.dtype)
+
+    @cached_property
+    def row(self) -> Axis:
+        """All of `rows` as one axis."""
+        return Axis("row", product(axis.extent for axis in self.rows))
+
+    @cached_property
+    def segment(self) -> Axis:
+        """All of `depth` but the last as one axis."""
+        return Axis("segment", product(axis.extent for axis in self.depth[:-1]))
+
+    @cached_property
+    def depth_size(self) -> Size:
+        return product(axis.extent for axis in self.depth)
+
+    @cached_property
+    def depth_offset(self) -> Size:
+        return flatten(self.depth, row_major_strides([axis.extent for axis in self.depth]))
+
+    def flattening(self, axes: tuple[Axis, ...], flat: Axis) -> Rewriter:
+        return Rewriter(dict(zip(axes, unflatten(flat, [axis.extent for axis in axes]), strict=True)))
+
+
+@dataclass(frozen=True)
+class ProductSchedule:
+    """A task is a block of up to `block_rows` rows by one panel of `tile.pitch` registers.
+
+    It takes the depth `depth_block` at a time. The left factor is read in place, or copied by `pack_left`.
+    The right factor is copied by `pack_right`, or is a weight that was packed at load.
+    """
+
+    swapped: bool
+    column: Axis
+    depth: tuple[Axis, ...]
+    tile: Tile
+    width: int
+    block_rows: int
+    depth_block: int
+    pack_left: Traversal | None
+    pack_right: Traversal | None
+    epilogue_unroll: int
+
+    family = "contraction"
+
+    def product(self, kernel: Kernel) -> Product:
+        return _product(kernel, self.swapped, self.column, self.depth)
+
+    def grid(self, product: Product) -> list[Size]:
+        """The tasks: batches, blocks and panels."""
+        blocks = ceil_div(product.row.extent, self.rows_in_block(product))
+        return [*(axis.extent for axis in product.batch), blocks, ceil_div(self.column.extent, self.width)]
+
+    def rows_in_block(self, product: Product) -> Size:
+        """Blocks are as equal as whole tiles allow."""
+        rows = product.row.extent
+        return round_up(ceil_div(rows, ceil_div(rows, self.block_rows)), self.tile.rows)
+
+    def tiles(self, lanes: int) -> list[Tile]:
+        """The microkernels that it calls: for whole panels, and for what the last one may be."""
+        extent = self.column.extent
+        counts = {*range(1, self.tile.pitch + 1)}
+        if isinstance(extent, int):
+            counts = {math.ceil(part / lanes) for part in (min(extent, self.width), extent % self.width) if part}
+        return [replace(self.tile, vectors=count) for count in sorted(counts, reverse=True)]
+
+
+def _product(kernel: Kernel, swapped: bool, column: Axis, depth: tuple[Axis, ...]) -> Product:
+    (reduction,) = kernel.reductions
+    right = reduction.operands[not swapped]
+    rows = tuple(axis for axis in kernel.axes if axis not in right.axes)
+    batch = tuple(axis for axis in kernel.axes if axis not in (*rows, column))
+    return Product(reduction, swapped, batch, rows, column, depth)
+
+
+def is_weight(scalar: Scalar, dtype: DType) -> bool:
+    """Whether it can be packed once at load, in no more bytes than it has now."""
+    scalars = walk([scalar])
+    loads = [each for each in scalars if isinstance(each, Load)]
+    if not all(load.buffer.constant for load in loads) or symbols_of(
+        [*scalar.axes, *(s for e in scalars for s in e.sizes)]
+    ):
+        return False
+    held = product(axis.extent for axis in scalar.axes) * dtype.itemsize
+    sources = sum(buffer.size * buffer.dtype.itemsize for buffer in {load.buffer for load in loads})
+    return isinstance(held, int) and isinstance(sources, int) and held <= max(sources, 1 << 16)
+
+
+def in_place(left: Scalar, run: Axis, dtype: DType) -> tuple[Load, tuple[Size, ...]] | None:
+    """The load and the conditions under which it is not zero, if the factor is contiguous along `run`."""
+    conditions: tuple[Size, ...] = ()
+    if isinstance(left, Choose) and left.operands[1] == Literal(0.0, left.dtype):
+        conditions, left = left.sizes, left.operands[0]
+    if not isinstance(left, Load) or left.dtype != dtype or any(run in axes_of(size) for size in conditions):
+        return None
+    return (left, conditions) if lane_stride(left.offset, run) == 1 else None
+
+
+def find_product(kernel: Kernel, shapes: ShapeEnvironment, target: Target) -> Product | None:
+    """The kernel as a matrix product, if register tiles suit it."""
+    if [each.name for each in kernel.reductions] != ["dot"] or any(store.inner for store in kernel.stores):
+        return None
+    (reduction,) = kernel.reductions
+    if reduction.dtype not in FLOATS or not kernel.axes:
+        return None
+    dtype, (first, second) = compute_type(reduction.dtype), reduction.operands
+    # Columns run along the result's last axis, unless a deep product with a weight repays scattered stores.
+    deep = shapes.hint(product(axis.extent for axis in reduction.over)) >= 256
+    swapped = kernel.axes[-1] in first.axes - second.axes and not (deep and is_weight(second, dtype))
+    left, right = (second, first) if swapped else (first, second)
+    columns = [axis for axis in kernel.axes if axis in right.axes - left.axes]
+    if not columns or (kernel.axes[-1] in left.axes & right.axes and shapes.hint(columns[-1].extent) < 4):
+        return None
+    depth = Body([left], (), shapes, target).in_memory_order(reduction.over)
+    found = _product(kernel, swapped, columns[-1], tuple(depth))
+    few_rows = isinstance(found.row.extent, int) and found.row.extent < _ROWS_WORTH_PACKING
+    return None if few_rows and not is_weight(right, dtype) else found
+
+
+def schedule_product(
+    kernel: Kernel, found: Product, shapes: ShapeEnvironment, target: Target
+) -> tuple[ProductSchedule, Size]:
+    """The schedule, and the kernel's cycles."""
+    dtype, run = found.dtype, found.depth[-1]
+    lanes = target.lanes(dtype)
+    rows, columns, depth = (
+        max(shapes.hint(size), 1) for size in (found.row.extent, found.column.extent, found.depth_size)
+    )
+    if not isinstance(found.row.extent, int):
+        rows = max(rows, _MOST_BLOCK_ROWS // 2)
+    tile_rows, vectors = _tile_shape(columns if isinstance(found.column.extent, int) else 4 * lanes, lanes, target)
+    width, weight = vectors * lanes, is_weight(found.right, dtype)
+    direct = in_place(found.left, run, dtype) and (
+        len(found.depth) == 1 or shapes.hint(run.extent) >= _SHORTEST_SEGMENT
+    )
+    # Overlapping windows that are read in place take the room of one.
+    row_bytes = (shapes.hint(run.extent) * 2 if direct and len(found.depth) > 1 else depth) * dtype.itemsize
+    block_rows = min(_MOST_BLOCK_ROWS, max(_LEFT_BLOCK_BYTES // row_bytes, 8 * tile_rows))
+    others = shapes.hint(product(axis.extent for axis in found.batch)) * math.ceil(columns / width)
+    if others < _ENOUGH_TASKS and others % 2:
+        block_rows = min(block_rows, max(math.ceil(rows * others / _ENOUGH_TASKS), 4 * tile_rows))
+    block_rows = math.ceil(block_rows / tile_rows) * tile_rows
+    tiles_in_block = math.ceil(rows / math.ceil(rows / block_rows) / tile_rows)
+    lines = math.ceil(width * dtype.itemsize / 64)
+    tile = Tile(dtype, tile_rows, vectors, vectors, math.ceil(lines / tiles_in_block) if weight else 0)
+    depth_block = min(_PANEL_BLOCK_BYTES // (width * dtype.itemsize), 256)
+
+    def packing(value: Scalar, offset: Size, order: list[Axis], counts: dict[Axis, int]) -> Traversal:
+        store = Store(Buffer("packed", dtype, 0), offset, value)
+        return Body([value], [store], shapes, target).best(order, counts, tiles=True)[1]
+
+    pack_left = pack_right = None
+    if not direct:
+        left = found.flattening(found.rows, found.row)(found.left)
+        offset = found.row * found.depth_size + found.depth_offset
+        pack_left = packing(left, offset, [found.row, *found.depth], {found.row: min(rows, block_rows)})
+    if not weight:
+        counts = {found.column: min(columns, width)}
+        pack_right = packing(found.right, run * width + found.column, [run, found.column], counts)
+    epilogue = Body([store.value for store in kernel.stores], kernel.stores, shapes, target)
+    unroll = min(epilogue.vectorised([found.column], found.column).unroll, 1 << (vectors.bit_length() - 1))
+    schedule = ProductSchedule(
+        found.swapped, found.column, found.depth, tile, width, block_rows, depth_block, pack_left, pack_right, unroll
+    )
+    # A weight that meets few rows takes longer to read than to multiply.
+    each_column = (found.row.extent + 4) * (found.depth_size + 8) * product(axis.extent for axis in found.batch)
+    return schedule, each_column * ceil_div(found.column.extent, lanes) // 2
+
+
+def _tile_shape(columns: int, lanes: int, target: Target) -> tuple[int, int]:
+    """Rows and registers. Wider tiles load less for each product; a narrow last panel wastes that."""
+    if target.vector_registers >= 32:
+        shapes = [(6, 4), (8, 3), (8, 2), (8, 1)]
+    else:
+        shapes = [(6 if target.has_fma else 4, 2), (8, 1)]
+    needed = math.ceil(columns / lanes)
+
+    def cycles(shape: tuple[int, int]) -> float:
+        rows, vectors = shape
+        panels = [vectors] * (needed // vectors) + [needed % vectors] * bool(needed % vectors)
+        return sum(max(rows * count, 1.5 * (rows + count), 8) + 0.1 * (rows + count) for count in panels) / rows
+
+    return min((shape for shape in shapes if shape[1] <= needed), key=cycles)

@@ -1,0 +1,103 @@
+"""Chooses the loop order and the vector axis of one loop body, by what its loads and stores would cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tensorweld.fusion.layout import step_along
+from tensorweld.ir.dtypes import FLOAT32, FLOAT64
+from tensorweld.ir.kernel import Store
+from tensorweld.ir.scalar import Load, Scalar
+from tensorweld.ir.shapes import ShapeEnvironment
+from tensorweld.ir.symbolic import Axis, axes_of
+from tensorweld.ir.target import Target
+from tensorweld.lower.emitter import SHUFFLED_STRIDE, lane_stride
+from tensorweld.lower.maps import transposable
+from tensorweld.lower.schedule import Traversal
+from tensorweld.lower.stages import body_of, operations
+
+# Cycles.
+_ENTERING_A_LOOP = 4
+_TRANSPOSING_A_VECTOR = 6
+_GATHERING_A_LANE = 1.5
+_SCATTERING_A_LANE = 2.5
+
+
+@dataclass(frozen=True)
+class Body:
+    """What a loop body evaluates and stores. Weights cost little in any order if they can be `repacked`."""
+
+    roots: Sequence[Scalar]
+    stores: Sequence[Store]
+    shapes: ShapeEnvironment
+    target: Target
+    repacked: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "scalars", body_of(self.roots))
+
+    scalars: Sequence[Scalar] = ()
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes(FLOAT64 if any(scalar.dtype == FLOAT64 for scalar in self.scalars) else FLOAT32)
+
+    def step_cycles(self, axis: Axis | None, lanes: int, tiled: Sequence[Load] = ()) -> float:
+        """One step of the innermost loop, along `axis`."""
+        varying = [scalar for scalar in self.scalars if axis is None or axis in scalar.axes]
+        cycles = 0.5 + sum(map(operations, varying)) / 2 + len(self.stores) + _TRANSPOSING_A_VECTOR * len(tiled)
+        if axis is None or lanes == 1:
+            return cycles
+        for load in varying:
+            if isinstance(load, Load) and load not in tiled and not (self.repacked and load.buffer.constant):
+                stride = abs(lane_stride(load.offset, axis) or SHUFFLED_STRIDE + 1)
+                cycles += stride - 1 if stride <= SHUFFLED_STRIDE else lanes * _GATHERING_A_LANE
+        for store in self.stores:
+            stride = lane_stride(store.offset, axis) or 0
+            if axis in axes_of(store.offset) and stride != 1:
+                interleaved = 0 < stride == sum(other.buffer == store.buffer for other in self.stores)
+                cycles += stride if interleaved else lanes * _SCATTERING_A_LANE
+        return cycles
+
+    def in_memory_order(self, axes: Sequence[Axis]) -> list[Axis]:
+        """The axes by their strides in the first store, or else in the largest load."""
+        loads = [scalar for scalar in self.scalars if isinstance(scalar, Load)]
+        loads.sort(key=lambda load: (load.buffer.constant, -self.shapes.hint(load.buffer.size)))
+        accesses: list[Store | Load] = [*self.stores, *loads]
+        for access in accesses:
+            steps = [step_along(access.offset, axis, self.shapes) or 0 for axis in axes]
+            if all(steps):
+                return [axis for _, axis in sorted(zip(steps, axes, strict=True), key=lambda pair: -pair[0])]
+        return list(axes)
+
+    def vectorised(self, order: Sequence[Axis], axis: Axis) -> Traversal:
+        """Independent registers hide the latency of a long chain, until they spill."""
+        cost = sum(operations(scalar) for scalar in self.scalars if axis in scalar.axes)
+        roomy = self.target.vector_registers >= 32
+        unroll = 4 if cost <= (48 if roomy else 8) else 2 if cost <= (200 if roomy else 40) else 1
+        return Traversal((*(other for other in order if other != axis), axis), self.lanes, unroll)
+
+    def options(
+        self, order: Sequence[Axis], counts: Mapping[Axis, int] | None = None, *, tiles: bool = False
+    ) -> Iterator[tuple[float, Traversal]]:
+        """Each way to loop over `order`, with its cycles. `counts` overrides the likely extents."""
+        extents = {axis: max(self.shapes.hint(axis.extent), 1) for axis in order} | dict(counts or {})
+        points = math.prod(extents[axis] for axis in order)
+        for axis in reversed(order):
+            traversal = self.vectorised(order, axis)
+            lines, steps = points / extents[axis], math.ceil(extents[axis] / self.lanes)
+            yield lines * (_ENTERING_A_LOOP + steps * self.step_cycles(axis, self.lanes)), traversal
+            for row in order if tiles else ():
+                if row != axis and (tiled := transposable(self.roots, row, axis)):
+                    waste = math.ceil(extents[row] / self.lanes) * self.lanes / extents[row]
+                    cycles = lines * (_ENTERING_A_LOOP + steps * waste * self.step_cycles(axis, self.lanes, tiled))
+                    others = (other for other in order if other not in (row, axis))
+                    yield cycles, replace(traversal, order=(*others, row, axis), transposed=True)
+        yield points * self.step_cycles(None, 1), Traversal(tuple(order))
+
+    def best(
+        self, order: Sequence[Axis], counts: Mapping[Axis, int] | None = None, *, tiles: bool = False
+    ) -> tuple[float, Traversal]:
+        return min(self.options(order, counts, tiles=tiles), key=lambda option: option[0])

@@ -1,0 +1,56 @@
+"""Decides which nodes may share a kernel. The split pass decides which do."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import TypeAlias
+
+from tensorweld.flags import Flags
+from tensorweld.ir.builder import GraphBuilder
+from tensorweld.ir.graph import Graph, Node, Origin, View, coordinates, is_reshape
+from tensorweld.passes.op_lists import may_cluster
+
+# Nodes with the same label may share a kernel: None for all that are open, else the op that they belong to.
+Labels: TypeAlias = dict[Node, Origin | None]
+
+
+def cluster(graph: Graph, flags: Flags, kept_apart: Collection[Origin] = ()) -> Labels:
+    """`kept_apart` are ops that get kernels of their own whatever the flags say."""
+    return {
+        node: None
+        if flags.opt_level > 0 and not node.origin.closed and node.origin not in kept_apart and may_cluster(node, flags)
+        else node.origin
+        for node in graph.nodes
+    }
+
+
+def is_free(node: Node) -> bool:
+    """Whether it is a reshape or a broadcast, which is no work and so belongs to any kernel."""
+    if not isinstance(node.op, View) or not node.op.covers:
+        return False
+    own = coordinates(node.shape)[node.rank - len(node.op.index) :]
+    broadcasts = len(own) == len(node.op.index) and all(
+        place in (0, axis) for place, axis in zip(node.op.index, own, strict=True)
+    )
+    return broadcasts or is_reshape(node)
+
+
+def under_reshapes(node: Node) -> Node:
+    while is_reshape(node):
+        node = node.inputs[0]
+    return node
+
+
+def own_outputs(graph: Graph, builder: GraphBuilder, flags: Flags) -> Graph:
+    """Give each output a computed node of its own, which a kernel can write into the caller's array."""
+    claimed: set[Node] = set()
+    outputs = []
+    for output in graph.outputs:
+        base = under_reshapes(output)
+        if base in claimed or not base.inputs or isinstance(base.op, View):
+            builder.origin = base.origin
+            base = output = builder.apply("copy", output)
+        claimed.add(base)
+        outputs.append(output)
+    return replace(graph, outputs=tuple(outputs))

@@ -1,0 +1,87 @@
+"""The cost model, in cycles of one core. It needs to rank choices, not to predict times."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorweld.ir.graph import Concat, Elementwise, Gather, Node, View
+from tensorweld.ir.primitives import ELEMENTWISE
+from tensorweld.ir.shapes import ShapeEnvironment
+
+# The bytes that a cycle moves, for a tensor of up to so many bytes: from L1, L2, L3 and memory.
+_BANDWIDTH = ((24 << 10, 64.0), (1 << 20, 32.0), (16 << 20, 10.0), (float("inf"), 5.0))
+# Two vector units of 16 lanes.
+_ELEMENTS_PER_CYCLE = 32
+# Starting a kernel and waiting for its last task.
+SYNCHRONISATION = 600.0
+# Past this many operations a kernel spills registers, and LLVM takes too long.
+KERNEL_OPERATIONS = 160
+# A kernel whose rows are tasks needs this many for the threads, unless it is too small for threads anyway.
+_ENOUGH_ROWS = 8
+_TOO_SMALL_TO_SHARE = 1 << 16
+
+
+def moving(size_bytes: float) -> float:
+    """Reading or writing so many bytes once."""
+    return size_bytes / next(speed for limit, speed in _BANDWIDTH if size_bytes <= limit)
+
+
+def computing(operations: float) -> float:
+    """So many elementwise operations."""
+    return operations / _ELEMENTS_PER_CYCLE
+
+
+def rows_keep_threads_busy(rows: int, elements: int) -> bool:
+    return rows >= _ENOUGH_ROWS or elements <= _TOO_SMALL_TO_SHARE
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The cheapest way to compute a tensor again: cycles for each element, and for reading its sources once."""
+
+    arithmetic: float
+    traffic: float
+
+
+class CostModel:
+    """Prices the nodes of one graph. `add` must see each node after its operands."""
+
+    def __init__(self, shapes: ShapeEnvironment) -> None:
+        self._shapes = shapes
+        self._recipes: dict[Node, Recipe] = {}
+
+    def elements(self, node: Node) -> int:
+        return max(self._shapes.hint(node.size), 1)
+
+    def bytes(self, node: Node) -> int:
+        return self.elements(node) * node.dtype.itemsize
+
+    def add(self, node: Node, *, in_memory: bool) -> None:
+        """`in_memory` is for inputs and weights, which cost a read and no write."""
+        if in_memory:
+            self._recipes[node] = Recipe(0, moving(self.bytes(node)))
+        elif isinstance(node.op, Elementwise | View | Concat | Gather) or not node.inputs:
+            parts = [self._as_operand(operand) for operand in dict.fromkeys(node.inputs)]
+            own = ELEMENTWISE[node.op.name].cost if isinstance(node.op, Elementwise) else not isinstance(node.op, View)
+            inherited = (max if isinstance(node.op, Concat) else sum)([0.0, *(part.arithmetic for part in parts)])
+            traffic = sum(part.traffic for part in parts)
+            if isinstance(node.op, View | Gather):
+                traffic = min(traffic, 4 * moving(self.bytes(node)))
+            self._recipes[node] = Recipe(computing(own) + inherited, traffic)
+
+    def _as_operand(self, node: Node) -> Recipe:
+        stored = Recipe(0, 2 * moving(self.bytes(node)))
+        recipe = self._recipes.get(node, stored)
+        if isinstance(node.op, View):
+            return recipe
+        return min(recipe, stored, key=lambda way: way.arithmetic * self.elements(node) + way.traffic)
+
+    def recomputing(self, node: Node, evaluations: float, kernels: int) -> float:
+        """Computing elements of `node` wherever they are needed."""
+        recipe = self._recipes[node]
+        return recipe.arithmetic * evaluations + recipe.traffic * kernels
+
+    def storing(self, node: Node, readers: int, *, own_kernel: bool) -> float:
+        """Computing `node` once, writing it, and reading it in so many other kernels."""
+        once = self.recomputing(node, self.elements(node), 1)
+        return once + moving(self.bytes(node)) * (1 + readers) + SYNCHRONISATION * own_kernel

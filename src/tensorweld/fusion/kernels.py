@@ -1,0 +1,197 @@
+"""Writes each group as a kernel, and chooses the layout and dtype of the tensors that pass between kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tensorweld.fusion.cluster import under_reshapes
+from tensorweld.fusion.groups import Group, contracted_indices
+from tensorweld.fusion.layout import choose_layout, loop_order, row_major
+from tensorweld.ir.axes import coalesced, ordered_axes, refinement, renamed
+from tensorweld.ir.dtypes import BFLOAT16, FLOAT32, DType
+from tensorweld.ir.graph import (
+    Concat,
+    Constant,
+    Contraction,
+    Elementwise,
+    Fill,
+    Gather,
+    Graph,
+    Index,
+    Node,
+    Reduce,
+    View,
+    bind,
+    index_through,
+)
+from tensorweld.ir.kernel import Kernel, Store, verify_kernel
+from tensorweld.ir.scalar import (
+    Apply,
+    Buffer,
+    IndexValue,
+    Literal,
+    Load,
+    Lookup,
+    Reduction,
+    Rewriter,
+    Scalar,
+    choose,
+    walk,
+)
+from tensorweld.ir.shapes import ShapeEnvironment
+from tensorweld.ir.symbolic import Shape, Size, atoms_of, substitute, total
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A node in memory. `layout` is the offset of the element at `coordinates(node.shape)`."""
+
+    node: Node
+    dtype: DType
+    layout: Size
+    constant: bool
+
+
+@dataclass(frozen=True, eq=False)
+class FusedKernel:
+    """A group's kernel, with the tensor behind each of its buffers."""
+
+    group: Group
+    kernel: Kernel
+    tensors: dict[Buffer, Tensor]
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return [self.tensors[store.buffer] for store in self.kernel.stores]
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return list(dict.fromkeys(self.tensors[load.buffer] for load in self.kernel.loads))
+
+
+def build_kernels(
+    graph: Graph, groups: Sequence[Group], shapes: ShapeEnvironment, *, low_precision: bool
+) -> list[FusedKernel]:
+    outputs = set(map(under_reshapes, graph.outputs))
+    tensors: dict[Node, Tensor] = {}
+    fused = []
+    for group in groups:
+        writer = _Writer(group, tensors)
+        indices, values = _without_divisions(
+            list(group.stores.values()), [writer.value(node, index) for node, index in group.stores.items()]
+        )
+        fixed = [(index, node.shape) for node, index in zip(group.stores, indices, strict=True) if node in outputs]
+        order = loop_order(indices, values, fixed, shapes)
+        for node, index in zip(group.stores, indices, strict=True):
+            internal = node not in outputs
+            narrow = low_precision and internal and node.dtype == FLOAT32 and not isinstance(node.op, Reduce)
+            layout = choose_layout(index, node.shape, order) if internal else row_major(node.shape)
+            tensors[node] = Tensor(node, BFLOAT16 if narrow and not group.setup else node.dtype, layout, group.setup)
+        reductions = [scalar for scalar in walk(values) if isinstance(scalar, Reduction)]
+        rows = frozenset().union(*(reduction.axes for reduction in reductions))
+        outer = tuple(axis for axis in order if axis in rows or group.rows is None or not reductions)
+        stores = []
+        for node, index, value in zip(group.stores, indices, values, strict=True):
+            inner = tuple(axis for axis in order if axis in ordered_axes(index) and axis not in outer)
+            buffer, offset = writer.address(node, index)
+            stores.append(Store(buffer, offset, _cast(value, buffer.dtype), inner))
+        kernel = _canonical(Kernel(outer, tuple(stores)))
+        fused.append(FusedKernel(group, kernel, {buffer: tensors[node] for node, buffer in writer.buffers.items()}))
+    return fused
+
+
+@lru_cache(maxsize=256)
+def _canonical(kernel: Kernel) -> Kernel:
+    verify_kernel(kernel)
+    return renamed(coalesced(kernel))
+
+
+def _without_divisions(indices: list[Shape], values: list[Scalar]) -> tuple[list[Shape], list[Scalar]]:
+    """Split axes until no index divides where it need not."""
+    while split := refinement([*(p for index in indices for p in index), *(s for v in walk(values) for s in v.sizes)]):
+        rewriter = Rewriter(split)
+        indices, values = [tuple(map(rewriter.size, index)) for index in indices], list(map(rewriter, values))
+    return indices, values
+
+
+def _cast(value: Scalar, dtype: DType) -> Scalar:
+    return value if value.dtype == dtype else Apply("cast", [value], dtype)
+
+
+class _Writer:
+    """Expands the members of one group into scalar expressions. The cap on a group's size bounds the recursion."""
+
+    def __init__(self, group: Group, tensors: dict[Node, Tensor]) -> None:
+        self.group, self.tensors = group, tensors
+        self.buffers: dict[Node, Buffer] = {}
+        self._values: dict[tuple[Node, Shape], Scalar] = {}
+
+    def address(self, node: Node, index: Shape) -> tuple[Buffer, Size]:
+        if node not in self.tensors:
+            self.tensors[node] = Tensor(node, node.dtype, row_major(node.shape), isinstance(node.op, Constant))
+        tensor = self.tensors[node]
+        if node not in self.buffers:
+            constant = tensor.constant and node not in self.group.stores
+            self.buffers[node] = Buffer(f"b{len(self.buffers)}", tensor.dtype, node.size, constant)
+        return self.buffers[node], substitute(tensor.layout, bind(node.shape, index))
+
+    def value(self, node: Node, index: Shape) -> Scalar:
+        while node in self.group.members and isinstance(node.op, View) and node.op.padding is None:
+            node, index = node.inputs[0], index_through(node.op, node.shape, index)
+        if (node, index) not in self._values:
+            member = node in self.group.members
+            value = self._compute(node, index) if member else _cast(Load(*self.address(node, index)), node.dtype)
+            self._values[node, index] = value
+        return self._values[node, index]
+
+    def _compute(self, node: Node, index: Shape) -> Scalar:
+        match op := node.op:
+            case Fill(number):
+                return Literal(number, node.dtype)
+            case Index(size):
+                return IndexValue(substitute(size, bind(node.shape, index)))
+            case Elementwise(name):
+                operands = [self.value(operand, index) for operand in node.inputs]
+                return operands[0] if name == "copy" else Apply(name, operands, node.dtype)
+            case View(padding=Fill(number)):
+                source, inner = node.inputs[0], index_through(op, node.shape, index)
+                limits = (size for k, extent in zip(inner, source.shape, strict=True) for size in (k, extent - 1 - k))
+                return choose(limits, lambda: self.value(source, inner), lambda: Literal(number, node.dtype))
+            case Concat(axis):
+                return self._joined(node.inputs, axis, index)
+            case Gather():
+                return self._gathered(node, op, index)
+            case Reduce(name):
+                over, inner = self.group.reduced_index(node, index)
+                return Reduction(name, over, [self.value(node.inputs[0], inner)], node.dtype)
+            case Contraction():
+                over, left, right = contracted_indices(node, index)
+                factors = [self.value(node.inputs[0], left), self.value(node.inputs[1], right)]
+                return Reduction("dot", over, factors, node.dtype) if over else Apply("mul", factors, node.dtype)
+        raise AssertionError(f"{node} cannot be part of a kernel")
+
+    def _joined(self, parts: Sequence[Node], axis: int, index: Shape) -> Scalar:
+        if len(parts) == 1:
+            return self.value(parts[0], index)
+        front, back = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+        length = total(part.shape[axis] for part in front)
+        shifted = (*index[:axis], index[axis] - length, *index[axis + 1 :])
+        return choose(
+            [length - 1 - index[axis]],
+            lambda: self._joined(front, axis, index),
+            lambda: self._joined(back, axis, shifted),
+        )
+
+    def _gathered(self, node: Node, op: Gather, index: Shape) -> Scalar:
+        table, operands, mapping = node.inputs[0], iter(node.inputs[1:]), bind(node.shape, index)
+        places = tuple(
+            Lookup(self.value(next(operands), index), extent) if place is None else substitute(place, mapping)
+            for place, extent in zip(op.index, table.shape, strict=True)
+        )
+        value = self.value(table, places)
+        # An index into a dimension of size 1, or a broadcast one, leaves no trace in the address.
+        used = {atom for size in value.sizes for atom in atoms_of(size)} if isinstance(value, Load) else set()
+        unchecked = [IndexValue(place) for place in places if isinstance(place, Lookup) and place not in used]
+        return Apply("checked", [value, *unchecked], value.dtype) if unchecked else value

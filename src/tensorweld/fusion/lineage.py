@@ -1,0 +1,54 @@
+"""What the split pass needs to know of a node's ancestors, which it meets only later."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorweld.fusion.cost import CostModel
+from tensorweld.ir.graph import Constant, Contraction, Elementwise, Graph, Index, Input, Node, Reduce, View
+from tensorweld.ir.symbolic import symbols_of
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """`weight_bytes` is the size of the weights that it is made of, or None if it varies between calls.
+
+    `heavy` is a reduction or contraction that it follows through elementwise ops and views, and that
+    could share its kernel. `reduction` is one whose result it transforms at that same size.
+    `sole_product` says that it is a contraction's result rearranged or transformed, seen by nothing else.
+    """
+
+    weight_bytes: int | None
+    heavy: Node | None
+    reduction: Node | None
+    sole_product: bool
+
+
+def trace_lineage(graph: Graph, costs: CostModel) -> dict[Node, Lineage]:
+    found: dict[Node, Lineage] = {}
+    for node in graph.nodes:
+        costs.add(node, in_memory=isinstance(node.op, Input | Constant))
+        parents = {operand: found[operand] for operand in node.inputs}
+        heavy = reduction = None
+        sole_product = isinstance(node.op, Contraction)
+        if isinstance(node.op, Reduce | Contraction):
+            heavy, reduction = node, node if isinstance(node.op, Reduce) else None
+        elif isinstance(node.op, Elementwise) or (isinstance(node.op, View) and node.op.covers):
+            heavy = next((parent.heavy for parent in parents.values() if parent.heavy), None)
+            same_size = {operand: parent for operand, parent in parents.items() if operand.size == node.size}
+            reduction = next((parent.reduction for parent in same_size.values() if parent.reduction), None)
+            sole_product = any(p.sole_product and set(graph.users[o]) == {node} for o, p in same_size.items())
+        weight_bytes = _weight_bytes(node, [parent.weight_bytes for parent in parents.values()], costs)
+        found[node] = Lineage(weight_bytes, heavy if weight_bytes is None else None, reduction, sole_product)
+    return found
+
+
+def _weight_bytes(node: Node, parents: list[int | None], costs: CostModel) -> int | None:
+    if isinstance(node.op, Constant):
+        return costs.bytes(node)
+    if isinstance(node.op, Input) or None in parents:
+        return None
+    own = [node.op.value] if isinstance(node.op, Index) else getattr(node.op, "index", ())
+    if symbols_of(size for size in (*node.shape, *own) if size is not None):
+        return None
+    return sum(filter(None, parents))

@@ -1,0 +1,43 @@
+"""Parallel fusion: packs independent kernels into one step, whose tasks the threads share."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from tensorweld.fusion.kernels import FusedKernel, Tensor
+
+
+def combine(kernels: Sequence[FusedKernel], *, whole_graph: bool) -> list[list[FusedKernel]]:
+    """Move each kernel up into an earlier step that comes after all that it reads.
+
+    Unless `whole_graph`, the step must hold a sibling: a kernel with which it shares an operand (a fork) or
+    a reader (a join), or one that, like it, reads only the graph's inputs or is read by no kernel.
+    Moving further lengthens the lives of more tensors.
+    """
+    writers = {tensor: kernel for kernel in kernels for tensor in kernel.writes}
+    readers: dict[Tensor, list[FusedKernel]] = defaultdict(list)
+    for kernel in kernels:
+        for tensor in kernel.reads:
+            readers[tensor].append(kernel)
+    steps: list[list[FusedKernel]] = []
+    step_of: dict[FusedKernel, int] = {}
+    latest_with: dict[Hashable, int] = {}
+    for kernel in kernels:
+        sources = [step_of[writers[tensor]] for tensor in kernel.reads if tensor in writers]
+        earliest = max(sources, default=-1) + 1
+        joins = [reader for tensor in kernel.writes for reader in readers[tensor]]
+        ties: list[Hashable] = [*(tensor for tensor in kernel.reads if not tensor.constant), *joins]
+        ties += ["inputs"] * (not sources) + ["outputs"] * (not joins)
+        choices = [latest_with[tie] for tie in ties if latest_with.get(tie, -1) >= earliest]
+        step = earliest if whole_graph else min(choices, default=len(steps))
+        if kernel.group.label is not None:
+            step = len(steps)
+        while step < len(steps) and steps[step][0].group.label is not None:
+            step += 1
+        if step == len(steps):
+            steps.append([])
+        steps[step].append(kernel)
+        step_of[kernel] = step
+        latest_with.update(dict.fromkeys(ties, step))
+    return steps

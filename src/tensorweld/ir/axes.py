@@ -1,0 +1,86 @@
+"""Changes of loop variables: splitting an axis to remove a division, and merging axes that move as one."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from tensorweld.ir.kernel import Kernel
+from tensorweld.ir.scalar import Rewriter
+from tensorweld.ir.symbolic import Axis, FloorDiv, Mod, Shape, Size, atoms_of, axes_of, divides, stride_of
+
+
+def ordered_axes(sizes: Iterable[Size]) -> tuple[Axis, ...]:
+    """The axes in `sizes`, in order of appearance."""
+    return tuple(dict.fromkeys(atom for size in sizes for atom in atoms_of(size) if isinstance(atom, Axis)))
+
+
+def refinement(sizes: Iterable[Size]) -> dict[Axis, Size]:
+    """A split of one axis into two that takes a division out of `sizes`; empty when there is none."""
+    for size in sizes:
+        for atom in atoms_of(size):
+            if not isinstance(atom, FloorDiv | Mod) or axes_of(atom.right):
+                continue
+            for axis in ordered_axes([atom.left]):
+                stride = stride_of(atom.left, axis)
+                if stride not in (1, -1) and not (
+                    isinstance(stride, int) and stride > 1 and divides(stride, atom.right)
+                ):
+                    continue
+                low = atom.right // abs(stride)  # type: ignore[arg-type]
+                if low not in (1, axis.extent) and divides(low, axis.extent):
+                    return {axis: Axis(axis.name + "a", axis.extent // low) * low + Axis(axis.name + "b", low)}
+    return {}
+
+
+def refined(index: Shape) -> Shape:
+    while split := refinement(index):
+        index = tuple(map(Rewriter(split).size, index))
+    return index
+
+
+def digits(index: Shape, shape: Shape) -> dict[Axis, tuple[int, Size]] | None:
+    """Each axis with its dimension and its stride there, if `index` visits each element of `shape` exactly once."""
+    found: dict[Axis, tuple[int, Size]] = {}
+    for dimension, (place, extent) in enumerate(zip(index, shape, strict=True)):
+        reach: Size = 1
+        while place != 0:
+            axis = next((axis for axis in ordered_axes([place]) if stride_of(place, axis) == reach), None)
+            if axis is None or axis in found:
+                return None
+            found[axis] = dimension, reach
+            place, reach = place - axis * reach, reach * axis.extent
+        if reach != extent:
+            return None
+    return found
+
+
+def coalesced(kernel: Kernel) -> Kernel:
+    """Merge axes wherever every index steps through them as through one."""
+    while merge := _merge(kernel):
+        kernel = kernel.rewritten(Rewriter(merge))
+    return kernel
+
+
+def _merge(kernel: Kernel) -> dict[Axis, Size]:
+    for loop in dict.fromkeys(kernel.loops):
+        for high, low in itertools.permutations(loop, 2):
+            together = all((high in other) == (low in other) for other in kernel.loops)
+            if together and _move_as_one(kernel.sizes, high, low):
+                return {high: 0, low: Axis(f"{high.name}{low.name}", high.extent * low.extent)}
+    return {}
+
+
+def _move_as_one(sizes: Sequence[Size], high: Axis, low: Axis) -> bool:
+    for size in sizes:
+        if high in axes_of(size) or low in axes_of(size):
+            step = stride_of(size, low)
+            if step is None or stride_of(size, high) != step * low.extent:
+                return False
+    return True
+
+
+def renamed(kernel: Kernel) -> Kernel:
+    """Name the axes by their order, so that equal kernels have equal digests."""
+    axes = dict.fromkeys(axis for loop in kernel.loops for axis in loop)
+    return kernel.rewritten(Rewriter({axis: Axis(f"i{k}", axis.extent) for k, axis in enumerate(axes)}))

@@ -1,0 +1,59 @@
+"""Compiled kernels with the data behind each of their buffers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tensorweld.fusion.kernels import FusedKernel, Tensor
+from tensorweld.ir.scalar import Buffer
+from tensorweld.link.objects import Code
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Weights as a packing kernel leaves them. Kernels that pack the same weights alike share the result."""
+
+    packing: str
+    sources: tuple[Data, ...]
+    size_bytes: int
+
+
+Data: TypeAlias = Tensor | Packed
+
+
+@dataclass(frozen=True, eq=False)
+class Bound:
+    """`buffers` are in the order of the kernel's arguments; the last `written` of them are its results."""
+
+    code: Code
+    buffers: tuple[Data, ...]
+    written: int
+    ops: str
+
+    @property
+    def reads(self) -> tuple[Data, ...]:
+        return self.buffers[: -self.written]
+
+    @property
+    def writes(self) -> tuple[Data, ...]:
+        return self.buffers[-self.written :]
+
+
+def bind(fused: FusedKernel, code: Code) -> tuple[Bound, list[Bound]]:
+    """The kernel, and the packings that must run before it."""
+    data: dict[str, Data] = {buffer.name: tensor for buffer, tensor in fused.tensors.items()}
+    ops = ", ".join(map(str, fused.group.origins))
+
+    def arguments(buffers: tuple[Buffer, ...]) -> tuple[Data, ...]:
+        return tuple(data[buffer.name] for buffer in buffers)
+
+    packings = []
+    for packing in code.packings:
+        buffers = packing.scheduled.kernel.buffers
+        result = buffers[-1]
+        assert isinstance(result.size, int)
+        data[result.name] = Packed(packing.name, arguments(buffers[:-1]), result.size * result.dtype.itemsize)
+        packings.append(Bound(packing, arguments(buffers), 1, ops))
+    kernel = code.scheduled.kernel
+    return Bound(code, arguments(kernel.buffers), len({store.buffer for store in kernel.stores}), ops), packings

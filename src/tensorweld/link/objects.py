@@ -1,0 +1,84 @@
+"""Schedules and compiles kernels, each distinct one once, through the kernel cache."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import xxhash
+
+from tensorweld.backends.cpu import codegen
+from tensorweld.backends.cpu.microkernel import Tile, lower_tile
+from tensorweld.backends.cpu.scheduling import Scheduled, lower, schedule
+from tensorweld.ir.build_info import BuildInfo
+from tensorweld.ir.kernel import Kernel, format_kernel
+from tensorweld.ir.loop import Function
+from tensorweld.ir.shapes import ShapeEnvironment
+from tensorweld.ir.symbolic import Size
+from tensorweld.ir.target import Target
+from tensorweld.runtime.cache import KernelCache, source_digest
+from tensorweld.runtime.loader import Library
+
+_OPS_IN_A_NAME = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """A compiled kernel, and those that pack its weights."""
+
+    name: str
+    scheduled: Scheduled
+    scratch_bytes: Size
+    packings: tuple[Code, ...]
+
+
+class Objects:
+    """The object code of one program. `functions` keeps the loops of each object, by name."""
+
+    def __init__(self, shapes: ShapeEnvironment, target: Target) -> None:
+        self.shapes, self.target = shapes, target
+        self.functions: dict[str, Function] = {}
+        self.code: dict[str, bytes] = {}
+        self._cache = KernelCache()
+        self._compiled: dict[tuple[str, bool], Code] = {}
+        self._tiles: dict[Tile, str] = {}
+
+    def compile(self, kernel: Kernel, ops: Sequence[str], build_info: BuildInfo, *, runs_once: bool) -> Code:
+        key = kernel.digest, runs_once
+        if key not in self._compiled:
+            stem = re.sub(r"\W", "_", "_".join(["Fused", *list(dict.fromkeys(ops))[:_OPS_IN_A_NAME]]), flags=re.ASCII)
+            scheduled = schedule(kernel, self.shapes, self.target, runs_once=runs_once)
+            self._compiled[key] = self._emit(stem, scheduled, {"build_info": build_info})
+        return self._compiled[key]
+
+    def link(self) -> Library:
+        return Library(self.code.values(), list(self.code))
+
+    def _name(self, stem: str, *parts: object) -> str:
+        return f"{stem}_{xxhash.xxh3_64_hexdigest(ascii((*parts, self.target, source_digest())).encode())}"
+
+    def _emit(self, stem: str, scheduled: Scheduled, record: dict[str, object]) -> Code:
+        for tile in scheduled.tiles:
+            if tile not in self._tiles:
+                self._tiles[tile] = name = self._name(tile.name)
+                self._assemble(lower_tile(name, tile, self.target), tile.__repr__, {})
+        name = self._name(stem, scheduled.kernel.digest, scheduled.schedule)
+        lowered = lower(name, scheduled, self.target, self._tiles)
+        record = record | {"tasks": scheduled.tasks, "scratch_bytes": lowered.scratch_bytes}
+        self._assemble(lowered.function, lambda: describe(scheduled), record)
+        packings = tuple(self._emit("Pack", packing, {}) for packing in scheduled.packings)
+        return Code(name, scheduled, lowered.scratch_bytes, packings)
+
+    def _assemble(self, function: Function, description: Callable[[], str], record: dict[str, object]) -> None:
+        if function.name in self.code:
+            return
+        code = self._cache.load(function.name)
+        if code is None:
+            code = codegen.object_code([function], self.target)
+            self._cache.store(function.name, code, description(), record)
+        self.functions[function.name], self.code[function.name] = function, code
+
+
+def describe(scheduled: Scheduled) -> str:
+    return f"{format_kernel(scheduled.kernel)}{scheduled.schedule}\n"

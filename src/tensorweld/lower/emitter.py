@@ -1,0 +1,198 @@
+"""The one emitter of scalar expressions as vector code. Every schedule family uses it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import reduce
+from typing import Self
+
+from tensorweld.ir.dtypes import BOOL, INT32, INT64, SIGNED, UINT64, DType, compute_type
+from tensorweld.ir.kernel import Store
+from tensorweld.ir.loop import Type
+from tensorweld.ir.loop_builder import Value
+from tensorweld.ir.scalar import Apply, Choose, IndexValue, Literal, Load, Lookup, Scalar
+from tensorweld.ir.symbolic import Axis, Size, axes_of, divides, nonnegative, stride_of, terms_of
+from tensorweld.lower import elementwise
+from tensorweld.lower.conversions import from_storage, storage_type, to_storage
+from tensorweld.lower.frame import Frame
+from tensorweld.lower.indices import IndexEmitter
+
+# Up to this stride, loading everything and picking lanes beats a gather.
+SHUFFLED_STRIDE = 8
+
+
+def constant_term(size: Size) -> int:
+    return next((factor for monomial, factor in terms_of(size) if not monomial), 0)
+
+
+def lane_stride(offset: Size, axis: Axis) -> int | None:
+    """The distance between the elements of neighbouring lanes, if it is a known number."""
+    stride = stride_of(offset, axis)
+    return stride if isinstance(stride, int) else None
+
+
+class Emitter(IndexEmitter):
+    """Gives an expression one lane where it does not vary with the vector axis, and `width` where it does.
+
+    Lanes outside `mask` touch no memory. `known` holds the values so far, among them finished reductions.
+    `staged` gives the place in scratch of values that an earlier loop left there, in whole vectors.
+    `assumed` gives the truth of conditions that is the same throughout the current loop.
+    """
+
+    def __init__(self, frame: Frame) -> None:
+        super().__init__(frame)
+        self.mask: Value | None = None
+        self.conditional = False
+        self.known: dict[Scalar, Value] = {}
+        self.staged: dict[Scalar, tuple[Value, Size]] = {}
+        self.assumed: dict[Size, bool] = {}
+
+    def nested(self) -> Self:
+        inner = super().nested()
+        inner.known = dict(self.known)
+        return inner
+
+    def value(self, scalar: Scalar) -> Value:
+        if scalar not in self.known:
+            self.known[scalar] = self._compute(scalar)
+        return self.known[scalar]
+
+    def _compute(self, scalar: Scalar) -> Value:
+        held = compute_type(scalar.dtype)
+        if scalar in self.staged:
+            pointer, offset = self.staged[scalar]
+            if self.varies(offset) and stride_of(offset, self.vector) != 1:  # type: ignore[arg-type]
+                return self._gather(pointer, offset, held)
+            lanes = self.width if self.varies(offset) else 1
+            return self.builder.load(self.address(pointer, offset, held), Type(held, lanes))
+        match scalar:
+            case Literal():
+                return self.builder.constant(scalar.value, held)
+            case IndexValue():
+                return self.lanes(scalar.sizes[0]).convert(INT64)
+            case Load():
+                return from_storage(self._load(scalar), scalar.dtype)
+            case Choose():
+                return self._choose(scalar)
+        assert isinstance(scalar, Apply), "a reduction is emitted before the expressions that use it"
+        values = [self.value(operand) for operand in scalar.operands]
+        if scalar.name == "checked":
+            return values[0]
+        lanes = max(value.lanes for value in values)
+        values = [value.spread(lanes) for value in values]
+        if scalar.name == "multiply_add":
+            return self.builder.apply("multiply_add", *values)
+        return elementwise.apply(scalar.name, values, scalar.operands[-1].dtype, scalar.dtype)
+
+    def _choose(self, scalar: Choose) -> Value:
+        inside, outside = scalar.operands
+        if any(self.assumed.get(size) is False for size in scalar.sizes):
+            return self.value(outside)
+        conditions = [size for size in scalar.sizes if size not in self.assumed]
+        if not conditions:
+            return self.value(inside)
+        builder = self.builder
+        if uniform := [size for size in conditions if not self.varies(size)]:
+            result = builder.variable(Type(compute_type(scalar.dtype), self.width if self.vector in scalar.axes else 1))
+            with builder.when(reduce(Value.__and__, (self.index(size) >= 0 for size in uniform))):
+                taken = self.nested()
+                taken.assumed = self.assumed | dict.fromkeys(uniform, True)
+                result.set(taken._choose(scalar))
+            with builder.otherwise():
+                result.set(self.nested().value(outside))
+            return result.get()
+        holds = reduce(Value.__and__, (self.lanes(size) >= 0 for size in conditions))
+        return builder.select(holds, self._where(holds).value(inside), self._where(~holds).value(outside))
+
+    def _where(self, lanes: Value) -> Emitter:
+        inner = self.nested()
+        inner.mask, inner.conditional = lanes if self.mask is None else lanes & self.mask, True
+        return inner
+
+    def look_up(self, lookup: Lookup) -> Value:
+        builder, extent = self.builder, self.index(lookup.extent)
+        position = self.value(lookup.value).convert(INT64)
+        if lookup.value.dtype in SIGNED:
+            position = builder.select(position < 0, position + extent, position)
+        bad = position.convert(UINT64) >= extent.convert(UINT64)
+        self.frame.failed.set(self.frame.failed.get() | builder.any(bad if self.mask is None else bad & self.mask))
+        return builder.select(bad, 0, position)
+
+    # Memory
+
+    def _load(self, load: Load) -> Value:
+        builder, pointer, offset = self.builder, self.frame.pointers[load.buffer], load.offset
+        dtype = storage_type(load.dtype)
+        if self.vector is None or not self.varies(offset):
+            risky = self.conditional and not (nonnegative(offset) and nonnegative(load.buffer.size - 1 - offset))
+            wanted = builder.any(self.mask) if risky and self.mask is not None else None
+            return builder.load(self.address(pointer, offset, dtype), Type(dtype), wanted, unchanging=True)
+        stride = lane_stride(offset, self.vector)
+        if not stride or abs(stride) > SHUFFLED_STRIDE:
+            return self._gather(pointer, offset, dtype)
+        step, lanes, mask = abs(stride), range(self.width), self.mask
+        # Where the buffer is whole groups of `step`, read the whole group: its other members share the load.
+        phase = constant_term(offset) % step
+        grouped = divides(step, offset - phase) and divides(step, load.buffer.size)
+        phase = phase if grouped else 0
+        order = lanes if stride > 0 else lanes[::-1]
+        if not grouped or (mask is not None and stride != 1):
+            active = builder.constant(True, BOOL, self.width) if mask is None else mask
+            picks = [lane if grouped or k == 0 else self.width for lane in order for k in range(step)]
+            mask = builder.shuffle(active, builder.constant(False, BOOL, self.width), picks)
+        start = offset - phase + min(stride, 0) * (self.width - 1)
+        wide = builder.load(self.address(pointer, start, dtype), Type(dtype, self.width * step), mask, unchanging=True)
+        return builder.shuffle(wide, wide, [lane * step + phase for lane in order])
+
+    def _addresses(self, pointer: Value, offset: Size, dtype: DType) -> Value:
+        assert self.vector is not None
+        stride = stride_of(offset, self.vector)
+        if isinstance(stride, int) and abs(stride) * self.width < 1 << 31:
+            steps = self.builder.constant([lane * stride for lane in range(self.width)], INT32)
+            return self.builder.offset(self.address(pointer, offset, dtype), steps, dtype)
+        return self.builder.offset(pointer, self.lanes(offset), dtype)
+
+    def _gather(self, pointer: Value, offset: Size, dtype: DType) -> Value:
+        return self.builder.load(self._addresses(pointer, offset, dtype), Type(dtype, self.width), self.mask)
+
+    def store_all(self, stores: Sequence[Store], *, streaming: bool = False) -> None:
+        """Stores that fill each other's gaps, as those of an unrolled short axis do, become one."""
+        values = {store: to_storage(self.value(store.value), store.buffer.dtype) for store in stores}
+        neighbours: dict[tuple[str, Size], list[Store]] = defaultdict(list)
+        for store in stores:
+            neighbours[store.buffer.name, store.offset - constant_term(store.offset)].append(store)
+        for group in neighbours.values():
+            group.sort(key=lambda store: constant_term(store.offset))
+            stride = None if self.vector is None else lane_stride(group[0].offset, self.vector)
+            if stride == len(group) and all(store.offset == group[0].offset + k for k, store in enumerate(group)):
+                self._store_interleaved(group[0], [values[store].spread(self.width) for store in group], streaming)
+                continue
+            for store in group:
+                pointer, value = self.frame.pointers[store.buffer], values[store]
+                if stride == 1:
+                    self._store_interleaved(store, [value.spread(self.width)], streaming)
+                elif self.vector in axes_of(store.offset):
+                    addresses = self._addresses(pointer, store.offset, value.dtype)
+                    self.builder.store(addresses, value.spread(self.width), self.mask)
+                else:
+                    # Every lane would write the same element, so they all hold the same value.
+                    self.builder.store(self.address(pointer, store.offset, value.dtype), self.builder.part(value, 0, 1))
+
+    def _store_interleaved(self, first: Store, values: Sequence[Value], streaming: bool) -> None:
+        builder, count = self.builder, len(values)
+        joined = builder.join(values)
+        data = builder.shuffle(
+            joined, joined, [k * self.width + lane for lane in range(self.width) for k in range(count)]
+        )
+        address = self.address(self.frame.pointers[first.buffer], first.offset, data.dtype)
+        register = builder.target.vector_bytes
+        if self.mask is not None:
+            builder.store(address, data, builder.shuffle(self.mask, self.mask, [k // count for k in range(data.lanes)]))
+        elif streaming and data.lanes * data.dtype.itemsize % register == 0:
+            with builder.when((builder.emit("address", [address], Type(INT64)) & (register - 1)).equal(0)):
+                builder.store(address, data, streaming=True)
+            with builder.otherwise():
+                builder.store(address, data)
+        else:
+            builder.store(address, data)

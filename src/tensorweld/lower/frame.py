@@ -1,0 +1,60 @@
+"""The function of one kernel: its arguments, its tasks, its scratch and its status."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tensorweld.ir.dtypes import BOOL, INT32, INT64
+from tensorweld.ir.kernel import Kernel
+from tensorweld.ir.loop import INDEX, POINTER, Function, Type
+from tensorweld.ir.loop_builder import LoopBuilder, Value
+from tensorweld.ir.plan import ALIGNMENT
+from tensorweld.ir.symbolic import Atom, Size, round_up
+from tensorweld.ir.target import Target
+
+
+@dataclass(frozen=True)
+class Lowered:
+    function: Function
+    scratch_bytes: Size
+
+
+class Frame:
+    """Follows the calling convention that `ir.plan` describes."""
+
+    def __init__(self, name: str, kernel: Kernel, target: Target) -> None:
+        self.builder = builder = LoopBuilder(name, [POINTER, INDEX, INDEX, POINTER], Type(INT32), target)
+        arguments, self._first_task, self._end_task, self.scratch = builder.parameters
+
+        def word(position: int, type_: Type) -> Value:
+            return builder.load(builder.offset(arguments, position, INT64), type_, unchanging=True)
+
+        self.pointers = {buffer: word(k, POINTER) for k, buffer in enumerate(kernel.buffers)}
+        self.symbols: dict[Atom, Value] = {
+            symbol: word(k, INDEX) for k, symbol in enumerate(kernel.symbols, len(kernel.buffers))
+        }
+        self.failed = builder.variable(Type(BOOL), False)
+        # The first line holds the word that the runtime resets.
+        self._scratch_bytes: Size = ALIGNMENT
+
+    def reserve(self, size_bytes: Size) -> Size:
+        """The offset of new room in the scratch."""
+        offset = self._scratch_bytes
+        self._scratch_bytes = offset + round_up(size_bytes, ALIGNMENT)
+        return offset
+
+    @contextmanager
+    def tasks(self, counts: Sequence[Value]) -> Iterator[list[Value]]:
+        """Loop over this call's tasks, as points of a row-major grid."""
+        with self.builder.loop(self._first_task, self._end_task, nonempty=True) as task:
+            point = []
+            for count in reversed(counts[1:]):
+                point.append(self.builder.constant(0) if count.known == 1 else task % count)
+                task = task / count
+            yield [task, *reversed(point)] if counts else []
+
+    def finish(self) -> Lowered:
+        self.builder.leave(self.failed.get().convert(INT32))
+        return Lowered(self.builder.finish(), self._scratch_bytes)

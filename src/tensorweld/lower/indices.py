@@ -1,0 +1,105 @@
+"""Emits index expressions, for one element or for each lane of a vector."""
+
+from __future__ import annotations
+
+import copy
+from functools import reduce
+from typing import Self
+
+from tensorweld.ir.dtypes import INT32, INT64, DType
+from tensorweld.ir.loop_builder import Value
+from tensorweld.ir.scalar import Lookup
+from tensorweld.ir.symbolic import (
+    Atom,
+    Axis,
+    Binary,
+    FloorDiv,
+    Max,
+    Min,
+    Size,
+    atoms_of,
+    axes_of,
+    bounds,
+    nonnegative,
+    terms_of,
+)
+from tensorweld.lower.frame import Frame
+
+
+class IndexEmitter:
+    """A place in a loop nest. `bound` gives each axis its value; for the `vector` axis that is lane 0's."""
+
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.builder = frame, frame.builder
+        self.bound: dict[Atom, Value] = dict(frame.symbols)
+        self.vector: Axis | None = None
+        self.width = 1
+
+    def nested(self) -> Self:
+        """A copy for an inner scope, whose values must not leak out of it."""
+        inner = copy.copy(self)
+        inner.bound = dict(self.bound)
+        return inner
+
+    def at(self, axis: Axis, value: Value) -> Self:
+        inner = self.nested()
+        inner.bound[axis] = value
+        return inner
+
+    def look_up(self, lookup: Lookup) -> Value:
+        raise NotImplementedError
+
+    def varies(self, size: Size) -> bool:
+        return self.vector in axes_of(size)
+
+    def index(self, size: Size) -> Value:
+        """The int64 value in lane 0."""
+        return self._sum(self._terms(size, None), INT64)
+
+    def lanes(self, size: Size) -> Value:
+        """The value in each lane: int32 where that surely holds it, which halves the work."""
+        if not self.varies(size):
+            return self.index(size)
+        limits = [bounds(part) for part in (size, *(a for atom in atoms_of(size) for a in (atom, *atom.arguments)))]
+        small = all(ends and all(isinstance(end, int) and abs(end) < 1 << 30 for end in ends) for ends in limits)
+        dtype = INT32 if small else INT64
+        return self._sum(self._terms(size, dtype), dtype)
+
+    def address(self, pointer: Value, offset: Size, dtype: DType) -> Value:
+        """Lane 0's address. Outer terms come first so that they leave the loops, and the constant last."""
+        terms = sorted(self._terms(offset, None), key=lambda term: (term.known is not None, term.depth))
+        return reduce(lambda address, term: self.builder.offset(address, term, dtype), terms, pointer)
+
+    def _sum(self, terms: list[Value], dtype: DType) -> Value:
+        ordered = sorted(terms, key=lambda term: (term.lanes, term.depth))
+        return reduce(Value.__add__, ordered, self.builder.constant(0, dtype))
+
+    def _terms(self, size: Size, dtype: DType | None) -> list[Value]:
+        """In all lanes as `dtype`, or with None in lane 0."""
+        terms = []
+        for monomial, factor in terms_of(size):
+            factors = sorted((self._atom(atom, dtype) for atom in monomial), key=lambda value: value.depth)
+            terms.append(reduce(Value.__mul__, factors, self.builder.constant(factor, dtype or INT64)))
+        return terms
+
+    def _atom(self, atom: Atom, dtype: DType | None) -> Value:
+        if isinstance(atom, Lookup):
+            if atom not in self.bound:
+                self.bound[atom] = self.look_up(atom)
+            return self.bound[atom].convert(dtype or INT64)
+        if dtype is not None and not self.varies(atom):
+            return self._atom(atom, None).convert(dtype)
+        if not isinstance(atom, Binary):
+            if dtype is None:
+                return self.bound[atom]
+            return self.bound[atom].convert(dtype) + self.builder.constant(range(self.width), dtype)
+        left, right = (self._sum(self._terms(size, dtype), dtype or INT64) for size in atom.arguments)
+        if isinstance(atom, Min | Max):
+            return self.builder.apply(atom.word, left, right)
+        if isinstance(atom.right, int) and atom.right.bit_count() == 1:
+            quotient = left >> (atom.right.bit_length() - 1)
+        elif nonnegative(atom.left):
+            quotient = left / right
+        else:
+            quotient = self.builder.select(left < 0, left - (right - 1), left) / right
+        return quotient if isinstance(atom, FloorDiv) else left - quotient * right

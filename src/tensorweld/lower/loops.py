@@ -1,0 +1,164 @@
+"""Loops over spans of axes: plain, or a vector at a time with a masked tail.
+
+Each generator yields once for each copy of the loop body that the caller must emit.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tensorweld.ir.dtypes import BOOL, INT32
+from tensorweld.ir.loop_builder import Value
+from tensorweld.ir.scalar import Choose, Scalar, walk
+from tensorweld.ir.symbolic import Axis, Size, axes_of, nonnegative, stride_of, terms_of
+from tensorweld.lower.emitter import Emitter
+from tensorweld.lower.schedule import Traversal
+
+# Each piece of a split loop is a copy of its body.
+_MOST_PIECES = 8
+
+
+@dataclass(frozen=True)
+class Span:
+    """From `start` to below `stop`: never empty, `multiple` times a whole number long, and at most `limit`."""
+
+    start: Value
+    stop: Value
+    multiple: int = 1
+    limit: int | None = None
+
+    @property
+    def count(self) -> int | None:
+        return self.limit if self.limit == self.multiple else None
+
+    def block(self, start: Value, size: int) -> Span:
+        """Up to `size` steps from `start`, which is a multiple of `size` past its own."""
+        if self.limit is not None and self.limit <= size:
+            return self
+        if self.multiple % size == 0:
+            return Span(start, start + size, size, size)
+        return Span(start, start.builder.apply("min", start + size, self.stop), math.gcd(size, self.multiple), size)
+
+    def blocks(self, size: int) -> Iterator[Span]:
+        if self.limit is not None and self.limit <= size:
+            yield self
+            return
+        with self.start.builder.loop(self.start, self.stop, size, nonempty=True) as start:
+            yield self.block(start, size)
+
+
+def span_between(emitter: Emitter, start: Size, stop: Size) -> Span:
+    count = stop - start
+    multiple = math.gcd(*(factor for _, factor in terms_of(count)))
+    return Span(emitter.index(start), emitter.index(stop), multiple, count if isinstance(count, int) else None)
+
+
+def whole(emitter: Emitter, axis: Axis) -> Span:
+    return span_between(emitter, 0, axis.extent)
+
+
+def points(emitter: Emitter, axes: Sequence[Axis], spans: Mapping[Axis, Span]) -> Iterator[Emitter]:
+    """Plain loops. An axis with no span is walked whole."""
+    if not axes:
+        yield emitter
+        return
+    span = spans.get(axes[0]) or whole(emitter, axes[0])
+    if span.count == 1:
+        yield from points(emitter.at(axes[0], span.start), axes[1:], spans)
+        return
+    with emitter.builder.loop(span.start, span.stop, nonempty=True) as counter:
+        yield from points(emitter.at(axes[0], counter), axes[1:], spans)
+
+
+def traverse(
+    emitter: Emitter, traversal: Traversal, spans: Mapping[Axis, Span], roots: Sequence[Scalar]
+) -> Iterator[Emitter]:
+    """The loops of `traversal`, for a body that evaluates `roots`."""
+    axis = traversal.vector
+    if axis is None:
+        yield from points(emitter, traversal.order, spans)
+        return
+    for row in points(emitter, traversal.order[:-1], spans):
+        yield from vectors(row, traversal, spans.get(axis) or whole(row, axis), roots)
+
+
+def vectors(emitter: Emitter, traversal: Traversal, span: Span, roots: Sequence[Scalar]) -> Iterator[Emitter]:
+    """The vector loop, cut where a concatenation or a padding changes sides so that no piece needs to ask."""
+    axis, builder = traversal.order[-1], emitter.builder
+    pieces = _pieces(axis, roots, traversal.lanes)
+    if len(pieces) == 1:
+        yield from _steps(emitter, traversal, span)
+        return
+    for start, stop, assumed in pieces:
+        inner = emitter.nested()
+        inner.assumed = emitter.assumed | assumed
+        piece = span_between(emitter, start, stop)
+        if span.start.known == 0 and span.stop.instruction is emitter.index(axis.extent).instruction:
+            yield from _steps(inner, traversal, piece)
+            continue
+        first, last = builder.apply("max", piece.start, span.start), builder.apply("min", piece.stop, span.stop)
+        with builder.when(first < last):
+            yield from _steps(inner, traversal, Span(first, last, 1, piece.limit if piece.limit != 1 else 2))
+
+
+def _pieces(axis: Axis, roots: Sequence[Scalar], lanes: int) -> list[tuple[Size, Size, dict[Size, bool]]]:
+    """Stretches of `axis`, each with the conditions that are settled all along it."""
+    turns: dict[Size, tuple[Size, bool]] = {}
+    for scalar in walk(roots):
+        for size in scalar.sizes if isinstance(scalar, Choose) else ():
+            if axes_of(size) == {axis} and (stride := stride_of(size, axis)) in (1, -1):
+                turns[size] = (axis - size, True) if stride == 1 else (size + axis + 1, False)
+    cuts: list[Size] = [0, axis.extent]
+    for turn, _ in turns.values():
+        for k in range(len(cuts) - 1):
+            if nonnegative(turn - cuts[k] - 1) and nonnegative(cuts[k + 1] - turn - 1):
+                cuts.insert(k + 1, turn)
+                break
+    if len(cuts) - 1 > _MOST_PIECES or nonnegative(lanes - axis.extent):
+        cuts = [0, axis.extent]
+    return [
+        (start, stop, {size: rises == (k >= cuts.index(turn)) for size, (turn, rises) in turns.items() if turn in cuts})
+        for k, (start, stop) in enumerate(itertools.pairwise(cuts))
+    ]
+
+
+def _steps(emitter: Emitter, traversal: Traversal, span: Span) -> Iterator[Emitter]:
+    builder, axis, lanes = emitter.builder, traversal.order[-1], traversal.lanes
+    width = lanes * traversal.unroll
+    while width > lanes and span.limit is not None and span.limit < width:
+        width //= 2
+
+    def body(start: Value, width: int, active: Value | None) -> Emitter:
+        inner = emitter.at(axis, start)
+        inner.vector, inner.width = axis, width
+        if active is not None and active.known is not None:
+            inner.mask = builder.constant([lane < active.known for lane in range(width)], BOOL)
+        elif active is not None:
+            inner.mask = builder.constant(range(width), INT32) < active.convert(INT32)
+        return inner
+
+    def loop(start: Value, stop: Value, width: int, count: int | None, *, masked: bool) -> Iterator[Emitter]:
+        if count is not None and count <= width:
+            if count:
+                yield body(start, width, builder.constant(count) if count < width else None)
+            return
+        with builder.loop(start, stop, width, nonempty=count is not None) as counter:
+            yield body(counter, width, stop - counter if masked else None)
+
+    if span.multiple % width == 0:
+        with builder.loop(span.start, span.stop, width, nonempty=True) as counter:
+            yield body(counter, width, None)
+        return
+    count = span.count if span.count is not None else None if span.limit is None or span.limit >= width else -1
+    if count is None:
+        bulk_count, rest_count, middle = None, None, span.stop - ((span.stop - span.start) & (width - 1))
+    elif count < 0:
+        bulk_count, rest_count, middle = 0, None, span.start
+    else:
+        bulk_count, rest_count = count - count % width, count % width
+        middle = span.start + bulk_count
+    yield from loop(span.start, middle, width, bulk_count, masked=False)
+    yield from loop(middle, span.stop, lanes, rest_count, masked=span.multiple % lanes != 0)

@@ -1,0 +1,46 @@
+"""Schedules: small frozen records that say how a kernel is lowered. They change its speed, never its meaning."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorweld.ir.symbolic import Axis
+
+
+@dataclass(frozen=True)
+class Traversal:
+    """Loops over `order`, outermost first.
+
+    With `lanes` above 1, the last axis goes that many elements at a time, in `unroll` registers.
+    With `transposed`, loads that are contiguous along the axis before it go through a transposed tile.
+    """
+
+    order: tuple[Axis, ...]
+    lanes: int = 1
+    unroll: int = 1
+    transposed: bool = False
+
+    @property
+    def vector(self) -> Axis | None:
+        return self.order[-1] if self.lanes > 1 else None
+
+
+@dataclass(frozen=True)
+class NestSchedule:
+    """For maps, stencils, and row and column reductions.
+
+    A task takes `blocks` steps of each axis of `outer`. Either `outer` has the vector axis, or `stages` may.
+    `keep_rows` holds a costly value that two stages need in scratch. `streaming` writes past the caches.
+    """
+
+    outer: Traversal
+    blocks: tuple[int, ...]
+    stages: tuple[Traversal, ...] = ()
+    keep_rows: bool = False
+    streaming: bool = False
+
+    @property
+    def family(self) -> str:
+        if not self.stages:
+            return "transposed map" if self.outer.transposed else "map"
+        return "row reduction" if self.outer.vector is None else "column reduction"

@@ -1,0 +1,249 @@
+"""Every stage and pass of the compiler, in order."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tensorweld.errors import CompileError, OptionError
+from tensorweld.flags import Flags, warn_of_unknown_names
+from tensorweld.fusion.cluster import Labels, cluster, own_outputs
+from tensorweld.fusion.kernels import FusedKernel, build_kernels
+from tensorweld.fusion.parallel import combine
+from tensorweld.fusion.siblings import merge_siblings
+from tensorweld.fusion.split import Partition, split
+from tensorweld.ir.builder import GraphBuilder
+from tensorweld.ir.dtypes import Array
+from tensorweld.ir.graph import Graph, Origin
+from tensorweld.ir.graph_text import format_graph
+from tensorweld.ir.graph_verifier import verify_graph
+from tensorweld.ir.kernel import format_kernel
+from tensorweld.ir.plan import Plan, format_plan
+from tensorweld.ir.target import Target
+from tensorweld.link.bindings import Bound, Data, bind
+from tensorweld.link.objects import Code, Objects, describe
+from tensorweld.link.planner import make_plan
+from tensorweld.link.weights import prepare_weights
+from tensorweld.passes.common_subexpressions import merge_common_subexpressions
+from tensorweld.passes.constants import fold_constants
+from tensorweld.passes.dead_code import remove_dead_code
+from tensorweld.passes.expand import expand
+from tensorweld.passes.long_reductions import split_long_reductions
+from tensorweld.passes.simplify import simplify
+from tensorweld.passes.transforms import optimize_transforms
+from tensorweld.report.dump import Dump
+from tensorweld.report.kernels import KernelReport, build_info, explain, report_step
+from tensorweld.runtime.loader import Library
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A program as the runtime needs it. It keeps nothing of the graph, so that the model's weights can be freed."""
+
+    plan: Plan
+    library: Library
+    weights: Sequence[Array]
+    kernels: tuple[KernelReport, ...]
+    explanation: str
+
+    def explain(self) -> str:
+        return self.explanation
+
+
+@dataclass
+class Compilation:
+    """What the passes hand on. Each field after `objects` is filled by a later pass than the one before."""
+
+    graph: Graph
+    builder: GraphBuilder
+    flags: Flags
+    objects: Objects
+    kept_apart: frozenset[Origin] = frozenset()
+    labels: Labels = field(default_factory=dict)
+    partition: Partition = field(default_factory=lambda: Partition([], {}))
+    kernels: list[FusedKernel] = field(default_factory=list)
+    steps: list[list[FusedKernel]] = field(default_factory=list)
+    codes: dict[FusedKernel, Code] = field(default_factory=dict)
+    plan: Plan = field(default_factory=lambda: Plan((), (), (), (), ()))
+    weights: list[Data] = field(default_factory=list)
+    setup: list[Bound] = field(default_factory=list)
+
+
+class Pass(NamedTuple):
+    """`default` tells from the flags whether it runs. A pass without one is needed for correctness."""
+
+    name: str
+    run: Callable[[Compilation], None]
+    text: Callable[[Compilation], str]
+    default: Callable[[Flags], bool] | None = None
+
+
+def _on_graph(
+    name: str, rewrite: Callable[[Graph, GraphBuilder, Flags], Graph], default: Callable[[Flags], bool] | None = None
+) -> Pass:
+    def run(state: Compilation) -> None:
+        state.graph = rewrite(state.graph, state.builder, state.flags)
+
+    return Pass(name, run, lambda state: format_graph(state.graph), default)
+
+
+def _from_level(level: int) -> Callable[[Flags], bool]:
+    return lambda flags: flags.opt_level >= level
+
+
+def _cluster(state: Compilation) -> None:
+    verify_graph(state.graph)
+    state.labels = cluster(state.graph, state.flags, state.kept_apart)
+
+
+def _split(state: Compilation) -> None:
+    state.partition = split(state.graph, state.labels, state.builder.shapes, state.flags)
+
+
+def _merge_siblings(state: Compilation) -> None:
+    state.partition = merge_siblings(state.graph, state.partition)
+
+
+def _select(state: Compilation) -> None:
+    groups, narrow = state.partition.groups, state.flags.enable_low_precision
+    state.kernels = build_kernels(state.graph, groups, state.builder.shapes, low_precision=narrow)
+    state.steps = [[fused] for fused in state.kernels if not fused.group.setup]
+
+
+def _combine(state: Compilation) -> None:
+    state.steps = combine([fused for (fused,) in state.steps], whole_graph=state.flags.parallel_ops_level == 1)
+
+
+class _FusedKernelError(CompileError):
+    def __init__(self, cause: CompileError, origins: Sequence[Origin]) -> None:
+        super().__init__(*cause.args)
+        self.origins = origins
+
+
+def _generate(state: Compilation) -> None:
+    for fused in state.kernels:
+        origins = fused.group.origins
+        try:
+            ops = [origin.op for origin in origins]
+            state.codes[fused] = state.objects.compile(
+                fused.kernel, ops, build_info(fused), runs_once=fused.group.setup
+            )
+        except CompileError as failure:
+            if fused.group.label is None and len(origins) > 1:
+                raise _FusedKernelError(failure, origins) from failure
+            raise CompileError(f"{origins[0]} could not be compiled. {failure}") from failure
+
+
+def _plan(state: Compilation) -> None:
+    bound = {}
+    setup: dict[tuple[Data, ...], Bound] = {}
+    for fused in state.kernels:
+        bound[fused], packings = bind(fused, state.codes[fused])
+        for kernel in [*packings, bound[fused]] if fused.group.setup else packings:
+            setup.setdefault(kernel.writes, kernel)
+    state.setup = list(setup.values())
+    steps = [[bound[fused] for fused in step] for step in state.steps]
+    state.plan, state.weights = make_plan(state.graph, steps, state.builder.shapes)
+
+
+def _labels_text(state: Compilation) -> str:
+    return "".join(f"{node.origin} {node}: {label or 'open'}\n" for node, label in state.labels.items())
+
+
+def _partition_text(state: Compilation) -> str:
+    lines = []
+    for number, group in enumerate(state.partition.groups):
+        lines.append(f"group {number}{' (at load)' * group.setup}: {', '.join(map(str, group.origins))}")
+        lines += [f"  stores {node} of {node.origin}: {state.partition.reasons[node]}" for node in group.stores]
+    return "\n".join([*lines, ""])
+
+
+def _steps_text(state: Compilation) -> str:
+    return "\n".join(
+        f"step {k}:\n{format_kernel(fused.kernel)}" for k, step in enumerate(state.steps) for fused in step
+    )
+
+
+def _codes_text(state: Compilation) -> str:
+    return "\n".join(f"{code.name}:\n{describe(code.scheduled)}" for code in dict.fromkeys(state.codes.values()))
+
+
+STAGES: dict[str, tuple[Pass, ...]] = {
+    "expand": (_on_graph("expand", expand),),
+    "simplify": (
+        _on_graph("fold_constants", fold_constants, _from_level(2)),
+        _on_graph("common_subexpressions", merge_common_subexpressions, _from_level(2)),
+        _on_graph("rules", simplify, _from_level(2)),
+        _on_graph("transforms", optimize_transforms, lambda flags: flags.enable_trans_op_optimize),
+        _on_graph("dead_code", remove_dead_code, _from_level(2)),
+        _on_graph("long_reductions", split_long_reductions, _from_level(1)),
+    ),
+    "cluster": (_on_graph("own_outputs", own_outputs), Pass("cluster", _cluster, _labels_text)),
+    "split": (
+        Pass("split", _split, _partition_text),
+        Pass("merge_siblings", _merge_siblings, _partition_text, _from_level(1)),
+    ),
+    "kernels": (
+        Pass("select", _select, _steps_text),
+        Pass("parallel", _combine, _steps_text, lambda flags: flags.enable_parallel_fusion),
+        Pass("generate", _generate, _codes_text),
+    ),
+    "link": (Pass("plan", _plan, lambda state: format_plan(state.plan)),),
+}
+
+
+def _chosen_passes(flags: Flags) -> Iterator[tuple[str, Pass]]:
+    """The passes that run, each with the name of its dump."""
+    known: list[str] = []
+    for stage_id, (stage, passes) in enumerate(STAGES.items()):
+        for pass_id, each in enumerate(passes):
+            names = {f"{left}.{right}" for left in (stage_id, stage) for right in (pass_id, each.name)}
+            known += names
+            disabled = not names.isdisjoint(flags.disable_pass)
+            if disabled and each.default is None:
+                raise OptionError(f"--disable_pass: {stage}.{each.name} is needed for right answers; leave it on.")
+            if not disabled and (
+                each.default is None or each.default(flags) or not names.isdisjoint(flags.enable_pass)
+            ):
+                yield f"{stage_id}.{pass_id}_{stage}.{each.name}.txt", each
+    warn_of_unknown_names(flags, ("enable_pass", "disable_pass"), known, "pass")
+
+
+def run_passes(graph: Graph, builder: GraphBuilder, flags: Flags, target: Target) -> Compilation:
+    """Everything short of loading the code, so that `target` may be another machine."""
+    passes = list(_chosen_passes(flags))
+    dump = Dump() if flags.dump_as_text else None
+    objects = Objects(builder.shapes, target)
+    state = Compilation(graph, builder, flags, objects)
+    position = 0
+    while position < len(passes):
+        name, each = passes[position]
+        try:
+            each.run(state)
+        except _FusedKernelError as failure:
+            listed = ", ".join(map(str, failure.origins))
+            warnings.warn(f"The kernel for {listed} failed to compile, so they run apart. {failure}", stacklevel=2)
+            state = Compilation(state.graph, builder, flags, objects, state.kept_apart.union(failure.origins))
+            position = [each.run for _, each in passes].index(_cluster)
+            continue
+        if dump:
+            dump.write(name, each.text(state))
+        position += 1
+    if dump:
+        dump.write_code(objects.functions, target)
+    return state
+
+
+def compile_graph(graph: Graph, builder: GraphBuilder, flags: Flags, target: Target, threads: int | None) -> Compiled:
+    state = run_passes(graph, builder, flags, target)
+    library = state.objects.link()
+    at_load = [fused for fused in state.kernels if fused.group.setup]
+    return Compiled(
+        state.plan,
+        library,
+        prepare_weights(state.weights, state.setup, library, threads),
+        tuple(report_step(step, state.codes) for step in state.steps),
+        explain(state.steps, at_load, state.codes, state.partition.reasons),
+    )
