@@ -1,6 +1,7 @@
 """Compiles one elementwise primitive into a loop of its own, and runs it on arrays."""
 
 import ctypes
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from tensorweld.runtime.loader import Library
 
 def build_loop(name, source, result, target, lanes, constants=(None, None, None), symbol="loop"):
     """A function of (count, output, *inputs). An operand with an entry in `constants` ignores its input."""
-    arity = ELEMENTWISE[name].arity
+    arity, result = ELEMENTWISE[name].arity, _result(name, source, result)
     builder = LoopBuilder(symbol, [INDEX, *[POINTER] * (1 + arity)], VOID, target)
     count, output, *inputs = builder.parameters
     with builder.loop(0, count, lanes) as index:
@@ -34,18 +35,35 @@ def build_loop(name, source, result, target, lanes, constants=(None, None, None)
     return builder.finish()
 
 
-def compile_primitive(name, source, target, *, result=None, lanes=None, constants=(None, None, None)):
-    """A Python function from equally long arrays to the primitive's result."""
-    result = result or ELEMENTWISE[name].gives or source
-    lanes = lanes or target.lanes(compute_type(source))
-    library = Library([object_code([build_loop(name, source, result, target, lanes, constants)], target)], ["loop"])
+def compile_primitives(variants, target, lanes, constants=(None, None, None)):
+    """For each (name, source, result), a Python function from equally long arrays to the primitive's result."""
+    loops = [build_loop(*variant, target, lanes, constants, f"loop{k}") for k, variant in enumerate(variants)]
+    library = Library([object_code(loops, target)], [loop.name for loop in loops])
 
-    def run(*arrays):
+    def run(symbol, result, *arrays):
         count = len(arrays[0])
         padded = [np.concatenate([array, np.zeros(-count % lanes, array.dtype)]) for array in arrays]
         output = np.empty(len(padded[0]), result)
         signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * (1 + len(arrays)))
-        signature(library.address("loop"))(len(output), *(array.ctypes.data for array in (output, *padded)))
+        signature(library.address(symbol))(len(output), *(array.ctypes.data for array in (output, *padded)))
         return output[:count]
 
-    return run
+    return [partial(run, loop.name, _result(*variant)) for loop, variant in zip(loops, variants, strict=True)]
+
+
+def compile_primitive(name, source, target, *, lanes=None, constants=(None, None, None)):
+    return compile_primitives([(name, source, None)], target, lanes or target.lanes(source), constants)[0]
+
+
+def _result(name, source, result):
+    return next(dtype for dtype in (result, ELEMENTWISE[name].gives, source) if dtype is not None)
+
+
+def assert_identical(actual, expected, label=""):
+    """Equal bit for bit, except that any NaN is as good as another."""
+    assert actual.dtype == expected.dtype
+    with np.errstate(invalid="ignore"):
+        both_nan = (actual != actual) & (expected != expected)
+    bits = f"u{actual.itemsize}"
+    wrong = np.flatnonzero((actual.view(bits) != expected.view(bits)) & ~both_nan)[:5]
+    assert not len(wrong), f"{label} at {wrong}: {actual[wrong]} should be {expected[wrong]}"

@@ -73,7 +73,8 @@ def exponential() -> dict[str, object]:
     return {
         # The high part is short enough for its product with any exponent to be exact.
         "LN2": {"float32": pieces(mpmath.ln2, (16, 24)), "float64": pieces(mpmath.ln2, (42, 53))},
-        "EXP": fit_each("exp", slope, slope_weight, -reach, reach, (5, 10)),
+        "EXP": fit_each("exp", slope, slope_weight, -reach, reach, (4, 10)),
+        "EXP_FOR_FLOAT32_POWER": fit("exp for float32 pow", "float64", slope, slope_weight, -reach, reach, 5),
         "EXPM1": fit_each("expm1", lambda r: (expm1(r) - r) / r**2, lambda r: r**2 / expm1(r), -reach, reach, (4, 10)),
         "EXP_TABLE": tuple(rounded(2 ** (mpf(k) / 32), 24) for k in range(32)),
         "EXP_BETWEEN_ENTRIES": fit("exp between entries", "float32", slope, slope_weight, -step, step, 1),
@@ -162,7 +163,7 @@ def saturating() -> dict[str, object]:
     erf, sqrt = mpmath.erf, mpmath.sqrt
     limits = {"float32": 4.0, "float64": 6.0}
     # Pieces are narrow near zero, where the error is measured against small values.
-    fine, coarse, tanh_slope = (14.875, -1.80078125), (2.875, -0.25390625), 3.25
+    fine, coarse, tanh_slope = (14.875, -1.80078125), (3.0625, -0.30078125), 3.25
     coarse_edges = [*quadratic_edges(*coarse, 8), mpf(limits["float32"])]
     centres = (0.0, *(rounded((low + high) / 2, 8) for low, high in itertools.pairwise(coarse_edges[1:])))
     tanh_edges = [(mpf(2) ** (k // 8) * (2 + k % 8 / 4) - 2) / tanh_slope for k in range(32)]
@@ -172,8 +173,8 @@ def saturating() -> dict[str, object]:
         "ERF_32_PIECES": fit_pieces("erf in 32", erf, [*quadratic_edges(*fine, 32), mpmath.inf], 3),
         "ERF_8_INDEX": coarse,
         "ERF_8_CENTRES": centres,
-        "ERF_8_PIECES": fit_pieces("erf in 8", erf, coarse_edges, 6, centres),
-        "ERF_BELOW_ONE": fit_each("erf below 1", lambda z: erf(sqrt(z)) / sqrt(z) - 1, lambda z: 1.2, 0, 1, (6, 11)),
+        "ERF_8_PIECES": fit_pieces("erf in 8", erf, coarse_edges, 5, centres),
+        "ERF_BELOW_ONE": fit_each("erf below 1", lambda z: erf(sqrt(z)) / sqrt(z) - 1, lambda z: 1.2, 0, 1, (5, 11)),
         "LOG_ERFC": {
             dtype: fit(
                 "erf above 1",
@@ -184,7 +185,7 @@ def saturating() -> dict[str, object]:
                 limits[dtype] - 1,
                 degree,
             )
-            for dtype, degree in (("float32", 6), ("float64", 17))
+            for dtype, degree in (("float32", 5), ("float64", 17))
         },
         "TANH_LIMIT": 9.0,
         "TANH_INDEX_SLOPE": tanh_slope,

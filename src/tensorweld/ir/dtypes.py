@@ -56,6 +56,8 @@ def highest(dtype: DType) -> Number:
 
 def rounded(value: Number, dtype: DType) -> Number:
     """The Python number that `value` becomes when it is stored as `dtype`. Integers wrap."""
+    if isinstance(value, int) and dtype in INTEGERS:
+        value %= 1 << 64
     with np.errstate(over="ignore", invalid="ignore"):
         result: Number = np.array(value).astype(dtype).item()
     return result

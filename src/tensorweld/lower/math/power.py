@@ -68,7 +68,7 @@ def _positive_power(base: Value, exponent: Value) -> Value:
     if base.dtype == FLOAT32:
         mantissa, scale = (part.convert(FLOAT64) for part in split_exponent(base, LOWEST_MANTISSA))
         product = exponent.convert(FLOAT64) * log_of_parts(mantissa, scale, coefficients.LOG_FOR_FLOAT32_POWER)
-        return exp_of_sum(product, None, coefficients.EXP["float32"]).convert(FLOAT32)
+        return exp_of_sum(product, None, coefficients.EXP_FOR_FLOAT32_POWER).convert(FLOAT32)
     high, low = extended_log(base)
     product, lost = exact_product(exponent, high)
     # Where the product is far out of range its low part is large as well, and must not undo the overflow.

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from tensorweld.ir.dtypes import FLOAT32
 from tensorweld.ir.loop_builder import Value
 from tensorweld.lower.math import coefficients
-from tensorweld.lower.math.exponential import exp, moderate_expm1
+from tensorweld.lower.math.exponential import moderate_exp, moderate_expm1
 from tensorweld.lower.math.floats import at_most, bits_of, copysign, format_of, lookup, multiply_add, polynomial
 
 
@@ -25,7 +25,7 @@ def erf(x: Value) -> Value:
         offset = size - lookup(coefficients.ERF_8_CENTRES, index)
         return copysign(_piecewise(offset, index, coefficients.ERF_8_PIECES), x)
     small = multiply_add(size, polynomial(size * size, coefficients.ERF_BELOW_ONE[x.dtype.name]), size)
-    large = 1.0 - exp(polynomial(size - 1.0, coefficients.LOG_ERFC[x.dtype.name]))
+    large = 1.0 - moderate_exp(polynomial(size - 1.0, coefficients.LOG_ERFC[x.dtype.name]))
     return copysign(builder.select(size < 1.0, small, large), x)
 
 
