@@ -138,7 +138,8 @@ def eye_like(builder: GraphBuilder, x: Node, *, diagonal: int, dtype: DType | No
 
 def one_hot(builder: GraphBuilder, indices: Node, values: Node, *, depth: float, axis: int) -> Node:
     """`values` holds the value for off, then that for on. An index out of range switches nothing on."""
-    require(builder, values.shape == (2,) and 0 <= depth < math.inf, "it takes a depth and two values")
+    require(builder, 0 <= depth < math.inf, f"the depth cannot be {depth}")
+    values = builder.reshape(values, (2,))
     axis = builder.axis(axis, indices.rank + 1)
     chosen = unsqueeze(builder, builder.cast(indices, INT64), axes=[axis])
     chosen = builder.apply("select", builder.apply("less", chosen, 0), builder.apply("add", chosen, int(depth)), chosen)

@@ -145,7 +145,8 @@ def group_norm(
     grouped = builder.reshape(wide, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
     result = _standardize(builder, grouped, range(2, grouped.rank), epsilon)
     for name, parameter in (("mul", scale), ("add", bias)):
-        shape = (groups, 1 if parameter.shape == (groups,) else grouped.shape[2], *[1] * (x.rank - 2))
+        for_each_channel = builder.shapes.equal(parameter.size, x.shape[1], expected=True)
+        shape = (groups, grouped.shape[2] if for_each_channel else 1, *[1] * (x.rank - 2))
         result = builder.apply(name, result, _like(builder, builder.reshape(parameter, shape), result))
     return builder.reshape(builder.cast(result, x.dtype), x.shape)
 

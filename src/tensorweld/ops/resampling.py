@@ -119,7 +119,7 @@ def _ratio(builder: GraphBuilder, new: Size, old: Size) -> float:
 
 
 def _triangle(distance: Array) -> Array:
-    return np.maximum(1 - distance, 0)
+    return np.where(distance < 1, 1 - distance, 0)
 
 
 def _cubic(distance: Array, *, a: float) -> Array:

@@ -98,6 +98,13 @@ def _window_shape(sweeps: Sequence[Sweep]) -> Shape:
     return *(sweep.count for sweep in sweeps), *(sweep.kernel for sweep in sweeps)
 
 
+def _with_kernel(builder: GraphBuilder, weights: Node, kernel: Shape) -> Node:
+    pairs = zip(kernel, weights.shape[2:], strict=False)
+    fitting = len(kernel) == weights.rank - 2 and all(builder.shapes.equal(*pair, expected=True) for pair in pairs)
+    require(builder, fitting, f"the kernel shape {list(kernel)} is not that of the weights, {list(weights.shape)}")
+    return builder.broadcast(weights, (*weights.shape[:2], *kernel))
+
+
 def convolution(
     builder: GraphBuilder,
     x: Node,
@@ -109,7 +116,8 @@ def convolution(
     **geometry: Any,
 ) -> Node:
     """`weights` is (output channel, input channel in its group, kernel axes...)."""
-    require(builder, kernel in (None, weights.shape[2:]), f"the kernel shape {kernel} is not that of the weights")
+    if kernel is not None:
+        weights = _with_kernel(builder, weights, kernel)
     sweeps = _sweeps(builder, x, kernel=weights.shape[2:], **geometry)
     (batch, channels), (features, depth) = x.shape[:2], weights.shape[:2]
     equal = builder.shapes.equal

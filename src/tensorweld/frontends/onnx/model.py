@@ -7,9 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import (
     AttributeProto,
     ModelProto,
@@ -18,11 +16,11 @@ from onnx import (
     ValueInfoProto,
     helper,
     inliner,
-    load_model_from_string,
 )
 
 from tensorweld.errors import Error, InputTypeError, ModelError, UnsupportedError
 from tensorweld.frontends.adapters import Adapter
+from tensorweld.frontends.onnx.files import ModelFile, parse_bytes, parse_file
 from tensorweld.frontends.onnx.rows import NEWEST_OPSET, OLDEST_OPSET, REGISTRY
 from tensorweld.frontends.onnx.tensors import TensorStore, element_type
 from tensorweld.frontends.values import KnownValues
@@ -33,40 +31,18 @@ from tensorweld.ir.plan import TensorType
 from tensorweld.ir.symbolic import Size, Symbol
 
 _DEFAULT_DOMAINS = ("", "ai.onnx")
-_LFS_POINTER = b"version https://git-lfs"
+_UNNAMED = "the model"
 
 
 def read_model(source: str | os.PathLike[str] | bytes | ModelProto) -> OnnxModel:
     """Raises for every fault that shows without knowing sizes. Weights are not read."""
     if isinstance(source, ModelProto):
-        return OnnxModel("the model", source, None)
+        return OnnxModel(ModelFile(_UNNAMED, source))
     if isinstance(source, bytes | bytearray | memoryview):
-        return OnnxModel("the model", _parse("the model", bytes(source)), None)
+        return OnnxModel(parse_bytes(_UNNAMED, bytes(source)))
     if not isinstance(source, str | os.PathLike):
         raise InputTypeError(f"A model is a path, ONNX bytes or a ModelProto, not {type(source).__name__}.")
-    name = os.fsdecode(source)
-    try:
-        data = Path(name).read_bytes()
-    except IsADirectoryError as error:
-        raise ModelError(f"{name}: this is a directory; give the path of an .onnx file.") from error
-    except FileNotFoundError as error:
-        raise ModelError(f"{name}: the file does not exist; check the path.") from error
-    except (OSError, ValueError) as error:
-        raise ModelError(f"{name}: the file cannot be read: {error}.") from error
-    return OnnxModel(name, _parse(name, data), Path(name).absolute())
-
-
-def _parse(name: str, data: bytes) -> ModelProto:
-    if not data:
-        raise ModelError(f"{name}: the file is empty; export or download it again.")
-    if data.startswith(_LFS_POINTER):
-        raise ModelError(f"{name}: this is a Git LFS pointer, not the model; run `git lfs pull` to fetch that.")
-    try:
-        return load_model_from_string(data)
-    except DecodeError as error:
-        raise ModelError(
-            f"{name}: this is not an ONNX model, or it is truncated; export or download it again."
-        ) from error
+    return OnnxModel(parse_file(os.fsdecode(source)))
 
 
 @dataclass(frozen=True)
@@ -81,25 +57,30 @@ class _Step:
 
 
 class OnnxModel:
-    """A checked model. `name` is what errors call it, and `inputs` leaves the initializers out."""
+    """A checked model. `name` is what errors call it, and `inputs` leaves the initializers out.
 
-    def __init__(self, name: str, proto: ModelProto, path: Path | None) -> None:
-        self.name = name
-        self.proto = proto
+    `proto` is for its structure and metadata: it may lack the data of large initializers.
+    """
+
+    def __init__(self, file: ModelFile) -> None:
+        self.name = name = file.name
+        self.proto = proto = file.proto
         if not proto.graph.output or not proto.opset_import:
             lacking = "opset" if proto.graph.output else "graph with outputs"
             raise ModelError(f"{name}: it has no {lacking}, so it is truncated or not an ONNX model; export it again.")
         graph = self._without_functions(proto).graph
         if graph.sparse_initializer:
             raise UnsupportedError(f"{name}: sparse initializers are not supported; store them as dense ones.")
-        self._store = TensorStore(name, path)
+        self._store = TensorStore(name, file.path)
         self._outputs = tuple(output.name for output in graph.output)
         initializers = {tensor.name: tensor for tensor in graph.initializer}
         declared = [value for value in graph.input if value.name not in initializers]
         nodes = self._needed_nodes(graph.node, [*initializers, *(value.name for value in declared)])
         self._steps = [self._step(node, adapter) for node, adapter in zip(nodes, self._adapters(nodes), strict=True)]
         used = {*self._outputs, *(operand for step in self._steps for operand in step.inputs)}
-        self._weights = {key: self._store.open(tensor) for key, tensor in initializers.items() if key in used}
+        self._weights = {
+            key: self._store.open(tensor, file.raw_data.get(key)) for key, tensor in initializers.items() if key in used
+        }
         names = {dim.dim_param for value in declared for dim in value.type.tensor_type.shape.dim}
         self.inputs = tuple(self._input_type(value, names) for value in declared)
 

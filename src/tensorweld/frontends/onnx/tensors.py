@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from tensorweld.errors import ModelError, UnsupportedError
+from tensorweld.errors import Error, ModelError, UnsupportedError
+from tensorweld.frontends.onnx.files import version_of
 from tensorweld.ir import dtypes
 from tensorweld.ir.dtypes import Array, DType
 
@@ -44,8 +45,8 @@ class TensorStore:
         self._path = path
         self._files: dict[str, tuple[Path, os.stat_result]] = {}
 
-    def open(self, tensor: TensorProto) -> StoredTensor:
-        """Checks all that can be checked without reading the data."""
+    def open(self, tensor: TensorProto, raw_data: Callable[[], bytes] | None = None) -> StoredTensor:
+        """Checks all that can be checked without reading the data. `raw_data` fetches what was cut out of it."""
         subject = f"{self._model_name}: the tensor {tensor.name!r}"
         shape = tuple(tensor.dims)
         try:
@@ -59,7 +60,9 @@ class TensorStore:
 
         def read() -> Array:
             try:
-                return numpy_helper.to_array(tensor)
+                return np.frombuffer(raw_data(), dtype).reshape(shape) if raw_data else numpy_helper.to_array(tensor)
+            except Error:
+                raise
             except ValueError as error:
                 raise ModelError(f"{subject} has data that does not fit {dtype}{list(shape)}.") from error
 
@@ -83,8 +86,7 @@ class TensorStore:
 
         def read() -> Array:
             try:
-                # New sizes may compile long after loading, and must not meet other weights.
-                if _version(path.stat()) != _version(status):
+                if version_of(path.stat()) != version_of(status):
                     raise ModelError(f"{subject} is stored in {location!r}, which has changed; load the model again.")
                 if size >= _SMALLEST_MAPPED and offset % dtype.itemsize == 0:
                     data = np.asarray(np.memmap(path, np.uint8, "r", offset, (size,)))
@@ -110,7 +112,3 @@ class TensorStore:
         if not os.path.isfile(path):
             raise ModelError(f"{subject} is stored in {location!r}, which is missing; put that file beside the model.")
         return path, path.stat()
-
-
-def _version(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns
