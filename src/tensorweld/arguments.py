@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import TypeVar
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from tensorweld.errors import InputNameError, InputTypeError, OptionError, ShapeError
 from tensorweld.ir.dtypes import FLOATS, INTEGERS, Array
@@ -65,8 +66,7 @@ def checked_input(model: str, declared: TensorType, argument: object) -> Array:
                 f"{subject} has size {found} on axis {axis} (shape {list(array.shape)}) but must have {wanted}; "
                 f"give it the shape {list(declared.shape)}."
             )
-    # The view matters where NumPy has two equal dtypes, such as long and long long.
-    return np.require(array, declared.dtype, "CA").view(declared.dtype)
+    return np.require(array, declared.dtype, ["C_CONTIGUOUS", "ALIGNED"])
 
 
 def _as_array(subject: str, declared: TensorType, argument: object) -> Array:
@@ -104,16 +104,36 @@ def checked_outputs(model: str, wanted: Sequence[TensorType], out: object) -> tu
             raise ShapeError(f"{subject} has shape {list(array.shape)}; pass one of shape {list(tensor.shape)}.")
         if not array.flags.writeable:
             raise OptionError(f"{subject} is read-only; pass a writable one.")
-    for position, array in enumerate(arrays):
-        for earlier in range(position):
-            if np.shares_memory(array, arrays[earlier]):
-                raise OptionError(
-                    f"The out= arrays for outputs {wanted[earlier].name!r} and {wanted[position].name!r} of {model} "
-                    "share memory; give each its own."
-                )
+    for first, second in _neighbours(arrays):
+        if np.shares_memory(arrays[first], arrays[second]):
+            raise OptionError(
+                f"The out= arrays for outputs {wanted[first].name!r} and {wanted[second].name!r} of {model} "
+                "share memory; give each its own."
+            )
     return tuple(arrays)
+
+
+def separately_allocated(arguments: Sequence[object]) -> bool:
+    """A quick proof that no two of them overlap. False means "not shown"."""
+    owners = set()
+    for array in arguments:
+        owner = array.base if isinstance(array, np.ndarray) and array.base is not None else array
+        if not isinstance(owner, np.ndarray) or not owner.flags.owndata:
+            return False
+        owners.add(id(owner))
+    return len(owners) == len(arguments)
 
 
 def overlap(outputs: Sequence[Array], inputs: Sequence[Array]) -> bool:
     """Whether writing an output might change an input that is still to be read."""
-    return any(np.may_share_memory(output, array) for output in outputs for array in inputs)
+    return any(first < len(outputs) <= second for first, second in _neighbours([*outputs, *inputs]))
+
+
+def _neighbours(arrays: Sequence[Array]) -> Iterator[tuple[int, int]]:
+    """The positions of each two arrays whose spans of memory meet. An optimiser has too many to try every pair."""
+    spans = sorted((*byte_bounds(array), position) for position, array in enumerate(arrays) if array.size)
+    unfinished: list[tuple[int, int]] = []
+    for start, end, position in spans:
+        unfinished = [(last, other) for last, other in unfinished if last > start]
+        yield from ((min(position, other), max(position, other)) for _, other in unfinished)
+        unfinished.append((end, position))

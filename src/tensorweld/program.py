@@ -26,7 +26,7 @@ from tensorweld.variants import Trace, Variant, trace_ahead, trace_call
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from tensorweld.pipeline import KernelReport
+    from tensorweld.report.kernels import KernelReport
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | ModelProto"
 

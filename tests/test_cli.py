@@ -1,0 +1,153 @@
+import json
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_array_equal
+from text_models import floats, parse, renamed
+
+from tensorweld.cli import main
+
+GRAPH = "(float[batch, 3] x) => (float[batch, 3] y, float[batch, 3] z) { a = Neg(x) y = Relu(a) z = Abs(a) }"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(parse(GRAPH), "model.onnx")
+    np.savez("in.npz", x=floats(4, 3))
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as caught:
+            main(arguments)
+        printed = capsys.readouterr()
+        assert caught.value.code == status, printed.err
+        return printed
+
+    return run
+
+
+def test_the_module_runs():
+    printed = subprocess.check_output([sys.executable, "-m", "tensorweld", "--version"], text=True)
+    assert printed == f"tensorweld {version('tensorweld')}\n"
+
+
+def test_demo(command):
+    options = ("demo", "--dim", "tokens=9", "--seconds", "0")
+    figures = json.loads(command(*options, "--json").out)
+    assert figures["shape"] == [2, 9, 384]
+    assert figures["fused"]["kernels"] < figures["unfused"]["kernels"] / 2
+    assert figures["fused"]["launches"] == 1
+    assert max(figures[run]["relative_error"] for run in ("fused", "unfused")) < 1e-5
+    assert "match the float64 reference" in command(*options).out
+
+
+@pytest.mark.parametrize("names", [("y", "z"), ("file", "allow_pickle"), ("/layer.0/[bold]", "../[/x] :smile:")])
+def test_run_writes_and_prints_outputs_by_name(command, names):
+    onnx.save(renamed(parse(GRAPH), y=names[0], z=names[1]), "model.onnx")
+    printed = command("run", "model.onnx", "--inputs", "in.npz", "-o", "out.npz").out
+    assert all(name in printed for name in names)
+    with np.load("out.npz") as saved:
+        assert tuple(saved) == names
+        assert_array_equal(saved[names[0]], np.maximum(-floats(4, 3), 0), strict=True)
+        assert_array_equal(saved[names[1]], np.abs(floats(4, 3)), strict=True)
+
+
+def test_a_failed_write_leaves_the_old_file(command, monkeypatch):
+    def fail(*_):
+        raise OSError(28, "No space left on device")
+
+    Path("out.npz").write_text("old")
+    monkeypatch.setattr(np.lib.format, "write_array", fail)
+    assert "No space left" in command("run", "model.onnx", "-o", "out.npz", status=1).err
+    assert Path("out.npz").read_text() == "old"
+    assert sorted(path.name for path in Path().iterdir()) == ["in.npz", "model.onnx", "out.npz"]
+
+
+def test_bfloat16_is_read_raw_and_written_as_float32(command):
+    onnx.save(parse("(bfloat16[2] x) => (bfloat16[2] y) { y = Neg(x) }"), "model.onnx")
+    np.savez("in.npz", x=np.array([1.5, -2], ml_dtypes.bfloat16))
+    command("run", "model.onnx", "--inputs", "in.npz", "-o", "out.npz")
+    assert_array_equal(np.load("out.npz")["y"], np.float32([-1.5, 2]), strict=True)
+
+
+def test_random_inputs_repeat_and_suit_an_embedding(command):
+    graph = "(int64[n] ids, int64[n] attention_mask) => (float[n] y, int64[n] attention_mask) { y = Gather(t, ids) }"
+    onnx.save(parse(graph, t=np.float32([np.nan, 7])), "model.onnx")
+    first, second = (command("run", "model.onnx", "--dim", "n=50", "--json").out for _ in range(2))
+    assert first == second
+    outputs = json.loads(first, parse_constant=pytest.fail)["outputs"]
+    assert (outputs["y"]["shape"], outputs["y"]["max"], outputs["attention_mask"]["min"]) == ([50], 7, 1)
+    assert 0 < outputs["y"]["not_finite"] < 50
+
+
+def test_bench(command):
+    options = ("bench", "model.onnx", "--dim", "batch=5", "--seconds", "0", "--threads", "1")
+    figures = json.loads(command(*options, "--flags", "--opt_level=0", "--json").out)
+    assert (figures["inputs"], figures["kernels"], figures["launches"]) == ({"x": [5, 3]}, 3, 1)
+    assert 0 < figures["best_ms"] <= figures["median_ms"]
+    assert "x [5, 3]" in command(*options).out
+
+
+def test_explain(command):
+    (kernel,) = json.loads(command("explain", "model.onnx", "--json").out)["kernels"]
+    assert len(kernel["ops"]) == 3
+    assert kernel["name"] in command("explain", "model.onnx", "--inputs", "in.npz").out
+
+
+def test_flags(command, monkeypatch):
+    monkeypatch.setenv("TENSORWELD_FLAGS", "--opt_level=1 --dump_as_text")
+    printed = command("flags", "--", "--opt_level=2 --enable_stich_fusion")
+    flags = json.loads(printed.out)
+    assert (flags["opt_level"], flags["dump_as_text"], flags["enable_stitch_fusion"]) == (2, True, False)
+    (warning,) = printed.err.splitlines()
+    assert warning.startswith("Warning:")
+    assert "--enable_stitch_fusion" in warning
+
+
+BAD = {
+    "run missing[/b].onnx": "missing[/b].onnx",
+    "run empty.onnx": "empty.onnx",
+    "bench cut.onnx": "cut.onnx",
+    "explain strange.onnx": "Twiddle",
+    "run reshape.onnx": "'shape' decides a shape",
+    "run model.onnx --inputs missing.npz": "missing.npz cannot be read",
+    "run model.onnx --inputs model.onnx": "not an .npz file",
+    "run model.onnx --inputs pickled.npz": "not an .npz file of numbers",
+    "run model.onnx --inputs name.npz": "no input named 'image'",
+    "run model.onnx --inputs dtype.npz": "float64 but must be float32",
+    "run model.onnx --inputs rank.npz": "rank 1",
+    "run model.onnx --inputs size.npz": "size 5 on axis 1",
+    "run model.onnx --inputs in.npz --dim batch=2": "drop one",
+    "run model.onnx --dim bacth=2": "did you mean 'batch'",
+    "run model.onnx --dim batch=-2": "batch=4",
+    "run model.onnx --dim batch=99999999999999999999": "smaller",
+    "run model.onnx --device cuda": "'cuda' is not supported",
+    "run model.onnx --threads 0": "at least 1",
+    "run model.onnx -o nowhere/out.npz": "cannot be written",
+    "run model.onnx -o .": "not a regular file",
+    "bench model.onnx --seconds nan": "--seconds",
+}
+
+
+@pytest.mark.parametrize("line", BAD)
+def test_bad_input_is_one_sentence(command, line):
+    Path("empty.onnx").touch()
+    Path("cut.onnx").write_bytes(Path("model.onnx").read_bytes()[:50])
+    onnx.save(parse("(float[2] x) => (float[2] y) { a = Frobnicate(x) y = Twiddle(a) }"), "strange.onnx")
+    onnx.save(parse("(float[4] x, int64[2] shape) => (float[a, b] y) { y = Reshape(x, shape) }"), "reshape.onnx")
+    np.savez("name.npz", image=floats(4, 3))
+    for name, x in {"pickled": [None], "dtype": np.ones((4, 3)), "rank": floats(3), "size": floats(4, 5)}.items():
+        np.savez(f"{name}.npz", x=x)
+    printed = command(*line.split(), status=1)
+    (sentence,) = printed.err.splitlines()
+    assert BAD[line] in sentence
+    assert not printed.out
