@@ -103,7 +103,7 @@ def _split(state: Compilation) -> None:
 
 
 def _merge_siblings(state: Compilation) -> None:
-    state.partition = merge_siblings(state.graph, state.partition)
+    state.partition = merge_siblings(state.graph, state.partition, stitch=state.flags.enable_stitch_fusion)
 
 
 def _select(state: Compilation) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from tensorweld.fusion.cost import CostModel
@@ -24,7 +25,7 @@ class Lineage:
     sole_product: bool
 
 
-def trace_lineage(graph: Graph, costs: CostModel) -> dict[Node, Lineage]:
+def trace_lineage(graph: Graph, outputs: Collection[Node], costs: CostModel) -> dict[Node, Lineage]:
     found: dict[Node, Lineage] = {}
     for node in graph.nodes:
         costs.add(node, in_memory=isinstance(node.op, Input | Constant))
@@ -38,7 +39,9 @@ def trace_lineage(graph: Graph, costs: CostModel) -> dict[Node, Lineage]:
             same_size = {operand: parent for operand, parent in parents.items() if operand.size == node.size}
             reduction = next((parent.reduction for parent in same_size.values() if parent.reduction), None)
             sole_product = any(p.sole_product and set(graph.users[o]) == {node} for o, p in same_size.items())
-        weight_bytes = _weight_bytes(node, [parent.weight_bytes for parent in parents.values()], costs)
+        # An output is written in every call, whatever it is made of.
+        sources = [None] if node in outputs else [parent.weight_bytes for parent in parents.values()]
+        weight_bytes = _weight_bytes(node, sources, costs)
         found[node] = Lineage(weight_bytes, heavy if weight_bytes is None else None, reduction, sole_product)
     return found
 

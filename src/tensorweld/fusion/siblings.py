@@ -8,14 +8,17 @@ from tensorweld.fusion.cluster import under_reshapes
 from tensorweld.fusion.cost import KERNEL_OPERATIONS
 from tensorweld.fusion.groups import Group
 from tensorweld.fusion.split import Partition
-from tensorweld.ir.graph import Graph, Node, View
+from tensorweld.ir.graph import Graph, Node
 
 # Only so many earlier readers of a tensor are tried, which keeps the pass linear.
 _CANDIDATES = 4
 
 
-def merge_siblings(graph: Graph, partition: Partition) -> Partition:
-    """Move each group up into an earlier one, if all that it reads is ready by then."""
+def merge_siblings(graph: Graph, partition: Partition, *, stitch: bool) -> Partition:
+    """Move each group up into an earlier one, if all that it reads is ready by then.
+
+    Without `stitch`, no reduction joins the group whose results it needs.
+    """
     kept: list[Group] = []
     writers: dict[Node, Group] = {}
     touchers: dict[Node, list[Group]] = defaultdict(list)
@@ -23,6 +26,7 @@ def merge_siblings(graph: Graph, partition: Partition) -> Partition:
         ready = max((writers[node].position for node in group.reads if node in writers), default=-1)
         # A broadcast operand is too small to be worth sharing.
         large = [node for node in group.reads if node.size == group.root.size or group.rows is not None]
+        ready += not stitch and group.rows is not None
         candidates = (other for node in large for other in touchers[node][-_CANDIDATES:] if other.position >= ready)
         home = next((other for other in candidates if _fit_together(other, group)), group)
         for node in (*large, *group.stores):
@@ -46,7 +50,6 @@ def _fit_together(first: Group, second: Group) -> bool:
         and first.rows == second.rows
         and first.operations + second.operations <= KERNEL_OPERATIONS
         and all(indices == {first.stores[node]} for node, indices in second.reads.items() if node in first.stores)
-        and not any(node in first.stores and isinstance(node.op, View) for node in second.reads)
     )
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from tensorweld.flags import Flags
 from tensorweld.fusion.cluster import Labels, is_free, under_reshapes
@@ -28,7 +28,8 @@ _SMALL_CONSTANT_BYTES = 1 << 16
 _PACKINGS = 2
 
 
-class Demand(NamedTuple):
+@dataclass(frozen=True)
+class Demand:
     """A group needs a node at `index`, or anywhere if that is None, for the role that it names."""
 
     group: Group
@@ -52,8 +53,8 @@ class _Splitter:
     def __init__(self, graph: Graph, labels: Labels, shapes: ShapeEnvironment, flags: Flags) -> None:
         self.graph, self.labels, self.flags = graph, labels, flags
         self.costs = CostModel(shapes)
-        self.lineage = trace_lineage(graph, self.costs)
         self.outputs = set(map(under_reshapes, graph.outputs))
+        self.lineage = trace_lineage(graph, self.outputs, self.costs)
         # How many elements each demand evaluates.
         self.demands: dict[Node, dict[Demand, float]] = defaultdict(dict)
         self.partition = Partition([], {})
@@ -76,7 +77,9 @@ class _Splitter:
             by_group[demand.group][demand] = evaluations
         refusals = {group: why for group, own in by_group.items() if (why := self._refusal(node, group, own))}
         first = min(by_group, key=lambda group: group.position, default=None)
-        host = None if first is None or first in refusals else self._host(node, by_group[first])
+        host = None
+        if first is not None and first not in refusals and first.setup == any(group.setup for group in by_group):
+            host = self._host(node, by_group[first])
         reason = "it is an output" if node in self.outputs else next(iter(refusals.values()), None)
         reason = reason or self._reason_to_store(node, by_group, hosted=host is not None)
         if reason is None:
@@ -140,19 +143,19 @@ class _Splitter:
     def _stitch_refusal(self, node: Node, group: Group, demands: dict[Demand, float]) -> str | None:
         """For a reduction, or for what is computed from one for each of its results."""
         rows = _visited_axes(node, demands)
-        whole = rows is not None and rows == _covering(group, demands)
-        if not isinstance(node.op, Reduce) and (whole or rows is None):
+        broadcast = self._is_broadcast(node, demands)
+        if not isinstance(node.op, Reduce) and (rows is None or not broadcast):
             return None
         if group.contraction is not None:
             return "the kernel that reads it has a contraction"
         if rows is None or not rows <= _covering(group, demands):
             return "its reader does not run over the same rows"
+        if broadcast and not self.flags.enable_stitch_fusion and group.label is None:
+            return "it is broadcast after a reduction, and enable_stitch_fusion is off"
         if group.rows is not None:
             return None if rows == group.rows else "the kernel that reads it reduces over other axes"
-        if whole:
+        if not broadcast:
             return None
-        if not self.flags.enable_stitch_fusion and group.label is None:
-            return "it is broadcast after a reduction, and enable_stitch_fusion is off"
         if not rows_keep_threads_busy(self.costs.elements(node), self.costs.elements(group.root)):
             return "one kernel would have too few rows to keep the threads busy"
         return None
@@ -161,7 +164,7 @@ class _Splitter:
         """The demand at which a group could also store `node`: its only one, if that visits each element once."""
         demand, *others = demands
         group, visited = demand.group, _visited_axes(node, demands)
-        if others or visited is None or demand.role != "value" or (group.setup and node in self.outputs):
+        if others or visited is None or demand.role != "value":
             return None
         # A store that missed a parallel axis would be repeated for each of its steps.
         rows = self._rows(node, demands) if group.rows is None else group.rows
@@ -192,15 +195,19 @@ class _Splitter:
         return weight_bytes is not None and self.costs.bytes(node) <= max(weight_bytes, _SMALL_CONSTANT_BYTES)
 
     def _runs_at_load(self, node: Node, readers: dict[Group, dict[Demand, float]]) -> bool:
-        return any(group.setup for group in readers) or (node not in self.outputs and self._is_worth_precomputing(node))
+        return any(group.setup for group in readers) or self._is_worth_precomputing(node)
 
     def _rows(self, node: Node, demands: dict[Demand, float]) -> frozenset[Axis] | None:
         """The axes of the rows, if the group computes `node` once for each row of a reduction."""
-        if not self.lineage[node].reduction:
-            return None
-        rows = _visited_axes(node, demands)
-        whole = rows == _covering(next(iter(demands)).group, demands)
-        return rows if isinstance(node.op, Reduce) or not whole else None
+        for_each_row = isinstance(node.op, Reduce) or (
+            self.lineage[node].reduction and self._is_broadcast(node, demands)
+        )
+        return _visited_axes(node, demands) if for_each_row else None
+
+    def _is_broadcast(self, node: Node, demands: dict[Demand, float]) -> bool:
+        """Whether the group needs `node` inside loops that do not vary it."""
+        repeated = max(demands.values()) > self.costs.elements(node)
+        return repeated or _visited_axes(node, demands) != _covering(next(iter(demands)).group, demands)
 
     # Passing demands on
 
@@ -214,7 +221,7 @@ class _Splitter:
             group.members[node] = None
             if node.inputs and not (isinstance(node.op, View) and node.op.padding is None):
                 group.operations += 1
-            if not isinstance(node.op, View) and (rows := self._rows(node, {demand: 0})) is not None:
+            if not isinstance(node.op, View) and (rows := self._rows(node, {demand: evaluations})) is not None:
                 group.rows, evaluations = rows, self.costs.elements(node)
             if isinstance(node.op, Contraction):
                 group.contraction = node
@@ -228,7 +235,7 @@ class _Splitter:
             return [(operand, demand, evaluations) for operand in node.inputs]
 
         def at(place: Shape | None) -> Demand:
-            return demand._replace(index=place)
+            return Demand(demand.group, place, demand.role)
 
         match op:
             case View():

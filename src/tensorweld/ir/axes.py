@@ -23,11 +23,9 @@ def refinement(sizes: Iterable[Size]) -> dict[Axis, Size]:
                 continue
             for axis in ordered_axes([atom.left]):
                 stride = stride_of(atom.left, axis)
-                if stride not in (1, -1) and not (
-                    isinstance(stride, int) and stride > 1 and divides(stride, atom.right)
-                ):
+                if not isinstance(stride, int) or not stride or not divides(abs(stride), atom.right):
                     continue
-                low = atom.right // abs(stride)  # type: ignore[arg-type]
+                low = atom.right // abs(stride)
                 if low not in (1, axis.extent) and divides(low, axis.extent):
                     return {axis: Axis(axis.name + "a", axis.extent // low) * low + Axis(axis.name + "b", low)}
     return {}

@@ -404,5 +404,5 @@ class LoopBuilder:
         with self._scope(is_branch=False) as body:
             counter = self._value("counter", (), INDEX, None, len(self._scopes) - 1)
             yield counter
-        parts = (value.instruction for value in (counter, first, limit, stride))
-        self._scopes[-1].statements.append(For(*parts, body=tuple(body)))  # type: ignore[misc]
+        loop = For(counter.instruction, first.instruction, limit.instruction, stride.instruction, tuple(body))
+        self._scopes[-1].statements.append(loop)

@@ -34,7 +34,7 @@ class Scalar:
     def __init__(self, dtype: DType, label: str, operands: Sequence[Scalar] = (), sizes: Shape = ()) -> None:
         self.dtype, self.operands, self.sizes = dtype, tuple(operands), sizes
         parts = [type(self).__name__, dtype.char, label, *(o.digest for o in operands), *map(key_of, sizes)]
-        self.digest = xxhash.xxh3_128_hexdigest(" ".join(parts).encode())
+        self.digest: str = xxhash.xxh3_128_hexdigest(" ".join(parts).encode())
         self.axes: frozenset[Axis] = frozenset().union(*(o.axes for o in operands), *map(axes_of, sizes))
 
     def __hash__(self) -> int:

@@ -39,8 +39,9 @@ def prepare_weights(
                 source = _source(data)
                 held[data] = allocate(_size_bytes(data)) if source is None else source
         scheduled = kernel.code.scheduled
-        geometry = map(_number, (scheduled.tasks, kernel.code.scratch_bytes, scheduled.work))
-        if run_kernel(library.address(kernel.code.name), [held[data] for data in kernel.buffers], *geometry, threads):
+        tasks, scratch_bytes, work = map(_number, (scheduled.tasks, kernel.code.scratch_bytes, scheduled.work))
+        buffers = [held[data] for data in kernel.buffers]
+        if run_kernel(library.address(kernel.code.name), buffers, tasks, scratch_bytes, work, threads):
             raise BadIndexError(f"An index in the model's constants is out of range, in {kernel.ops}.")
         for data in kernel.reads:
             if last_reader[data] is kernel:
@@ -61,4 +62,4 @@ def _source(data: Data) -> Array | None:
     """The bytes of a constant of the model; None for what a kernel computes."""
     if isinstance(data, Packed) or not isinstance(data.node.op, Constant):
         return None
-    return np.require(data.node.op.read(), requirements="CA").reshape(-1).view(np.uint8)
+    return np.require(data.node.op.read(), requirements=["C", "A"]).reshape(-1).view(np.uint8)

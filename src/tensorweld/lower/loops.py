@@ -101,7 +101,7 @@ def vectors(emitter: Emitter, traversal: Traversal, span: Span, roots: Sequence[
             continue
         first, last = builder.apply("max", piece.start, span.start), builder.apply("min", piece.stop, span.stop)
         with builder.when(first < last):
-            yield from _steps(inner, traversal, Span(first, last, 1, piece.limit if piece.limit != 1 else 2))
+            yield from _steps(inner, traversal, Span(first, last, 1, piece.limit))
 
 
 def _pieces(axis: Axis, roots: Sequence[Scalar], lanes: int) -> list[tuple[Size, Size, dict[Size, bool]]]:

@@ -42,7 +42,7 @@ def schedule_nest(
 ) -> tuple[Kernel, NestSchedule, Size]:
     """The kernel in the form to lower, its schedule, and its cycles. `repacked` is as in `Body`."""
     best = min(
-        (option for form in _forms(kernel) for option in _options(form, shapes, target, repacked)),
+        (option for form in _forms(kernel, shapes) for option in _options(form, shapes, target, repacked)),
         key=lambda option: option.cycles,
     )
     row = _row(best.kernel, shapes)
@@ -75,18 +75,14 @@ def _operations(kernel: Kernel) -> int:
     return sum(map(operations, kernel.scalars)) + len(kernel.stores)
 
 
-def _forms(kernel: Kernel) -> Iterator[Kernel]:
+def _forms(kernel: Kernel, shapes: ShapeEnvironment) -> Iterator[Kernel]:
     """The kernel, and the same with short loops spelled out, which frees a long axis to be the vector."""
     forms = [kernel]
-    extents = [[axis.extent for axis in loop] for loop in kernel.loops[1:] if loop]
-    if (
-        extents
-        and kernel.axes
-        and all(isinstance(e, int) and e <= SHUFFLED_STRIDE + 1 for loop in extents for e in loop)
-    ):
-        copies = max(math.prod(loop) for loop in extents)  # type: ignore[arg-type]
+    inner = [axis.extent for loop in kernel.loops[1:] for axis in loop]
+    if inner and kernel.axes and all(isinstance(extent, int) and extent <= SHUFFLED_STRIDE + 1 for extent in inner):
+        copies = shapes.hint(_row(kernel, shapes))
         inside = sum(operations(each) for stage in stages_of(kernel) if stage.reductions for each in stage.scalars)
-        outside = max(math.prod(axis.extent for axis in store.inner) for store in kernel.stores)  # type: ignore[misc]
+        outside = max(shapes.hint(product(axis.extent for axis in store.inner)) for store in kernel.stores)
         if copies <= _LARGEST_WINDOW and copies * inside + outside * _operations(kernel) <= _UNROLLED_OPERATIONS:
             forms.insert(0, unroll_inner(kernel))
     yield from forms

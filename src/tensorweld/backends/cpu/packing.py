@@ -38,7 +38,8 @@ def pack_panels(kernel: Kernel, found: Product, width: int) -> tuple[Kernel, lis
 def pack_strided(kernel: Kernel, vector: Axis) -> tuple[Kernel, list[Kernel]]:
     """Make weights contiguous along the vector axis, as a depthwise convolution needs."""
     loops = list(dict.fromkeys(axis for loop in kernel.loops for axis in loop if axis != vector))
-    packings, loads = [], {}
+    packings: list[Kernel] = []
+    loads: dict[Scalar, Load] = {}
     for load in unconditional([store.value for store in kernel.stores]):
         strided = isinstance(load, Load) and lane_stride(load.offset, vector) not in (0, 1)
         if strided and DATA not in load.axes and is_weight(load, load.dtype):
