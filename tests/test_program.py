@@ -207,6 +207,12 @@ def test_out_may_overlap_an_input(size):
     assert_array_equal(data, [1, *range(1, size)])
 
 
+def test_out_may_be_the_inputs(pair):
+    left, right = floats(40, 3), floats(40, 3, seed=1)
+    pair(left, right, out=[left, right])
+    check_pair((left, right), floats(40, 3), floats(40, 3, seed=1))
+
+
 def test_bad_out(pair):
     spare = np.zeros((3, 3), np.float32)
     cases = {
@@ -216,6 +222,7 @@ def test_bad_out(pair):
         "'product'.*float64": [spare[:2], np.zeros((2, 3))],
         r"'sum'.*shape \[3, 3\].*\[2, 3\]": [spare, GOOD.copy()],
         "'product'.*read-only": [spare[:2], read_only(GOOD)],
+        "give each its own": [GOOD.copy()] * 2,
         "'sum' and 'product'.*share memory": [spare[:2], spare[1:]],
     }
     for text, out in cases.items():
@@ -265,6 +272,13 @@ def test_a_failed_guard_compiles_one_more_variant(builds):
             assert_array_equal(program(floats(size))[0], floats(size)[5:40], strict=True)
         counts.append(len(builds))
     assert counts[0] == counts[1] <= 5
+
+
+def test_editing_a_proto_does_not_reach_later_variants():
+    model = parse("(float[n] a, float[n] b) => (float[m] y) { y = Concat<axis = 0>(a, b, w) }", w=np.float32([7, 8]))
+    program = tensorweld.compile(model)
+    model.graph.initializer[0].raw_data = bytes(8)
+    assert_array_equal(program([1], [2, 3])[0], [1, 2, 3, 7, 8])
 
 
 def test_sizes_of_zero(pair):

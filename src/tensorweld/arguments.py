@@ -86,15 +86,14 @@ def _as_array(subject: str, declared: TensorType, argument: object) -> Array:
 
 def checked_outputs(model: str, wanted: Sequence[TensorType], out: object) -> tuple[Array, ...]:
     """The arrays of `out=`, which must suit `wanted`, the outputs with the sizes of this call."""
-    arrays = (out,) if isinstance(out, np.ndarray) else out
-    if not isinstance(arrays, list | tuple):
+    if not isinstance(out, list | tuple):
         raise InputTypeError(f"out= is a {type(out).__name__}; pass a list with a NumPy array for each output.")
-    if len(arrays) != len(wanted):
+    if len(out) != len(wanted):
         raise OptionError(
-            f"out= holds {len(arrays)} arrays but {model} has {len(wanted)} outputs; "
+            f"out= holds {len(out)} arrays but {model} has {len(wanted)} outputs; "
             f"pass one for each of {listed(tensor.name for tensor in wanted)}."
         )
-    for tensor, array in zip(wanted, arrays, strict=True):
+    for tensor, array in zip(wanted, out, strict=True):
         subject = f"The out= array for output {tensor.name!r} of {model}"
         if not isinstance(array, np.ndarray):
             raise InputTypeError(f"{subject} is a {type(array).__name__}; pass a NumPy array.")
@@ -104,13 +103,13 @@ def checked_outputs(model: str, wanted: Sequence[TensorType], out: object) -> tu
             raise ShapeError(f"{subject} has shape {list(array.shape)}; pass one of shape {list(tensor.shape)}.")
         if not array.flags.writeable:
             raise OptionError(f"{subject} is read-only; pass a writable one.")
-    for first, second in _neighbours(arrays):
-        if np.shares_memory(arrays[first], arrays[second]):
+    for first, second in _neighbours(out):
+        if np.shares_memory(out[first], out[second]):
             raise OptionError(
                 f"The out= arrays for outputs {wanted[first].name!r} and {wanted[second].name!r} of {model} "
                 "share memory; give each its own."
             )
-    return tuple(arrays)
+    return tuple(out)
 
 
 def separately_allocated(arguments: Sequence[object]) -> bool:

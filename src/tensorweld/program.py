@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
+from onnx import ModelProto
 
-from tensorweld.arguments import checked_input, checked_outputs, in_order, overlap
+from tensorweld.arguments import checked_input, checked_outputs, in_order, overlap, separately_allocated
 from tensorweld.backends.cpu.targets import current_target
 from tensorweld.errors import CompileError, InputTypeError, OptionError, ShapeError, UnsupportedError
 from tensorweld.flags import resolve_flags
@@ -19,16 +21,12 @@ from tensorweld.frontends.onnx import OnnxModel, read_model
 from tensorweld.ir.dtypes import Array
 from tensorweld.ir.plan import TensorType
 from tensorweld.ir.symbolic import symbols_of
-from tensorweld.link.driver import Executable
+from tensorweld.link.driver import Entry, Executable
 from tensorweld.pipeline import compile_graph
+from tensorweld.report.kernels import KernelReport
 from tensorweld.variants import Trace, Variant, trace_ahead, trace_call
 
-if TYPE_CHECKING:
-    from onnx import ModelProto
-
-    from tensorweld.report.kernels import KernelReport
-
-ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | ModelProto"
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 
 # Each variant holds packed weights of its own.
 MAX_VARIANTS = 16
@@ -49,7 +47,8 @@ def compile(
 def open_model(source: ModelSource) -> OnnxModel:
     if isinstance(source, str | os.PathLike) and (path := Path(os.fsdecode(source))).suffix in (".info", ".weld"):
         raise UnsupportedError(f"{path.name}: {path.suffix} files are not supported yet; pass an ONNX model.")
-    return read_model(source)
+    # A variant may be compiled much later, when the caller has edited the proto.
+    return read_model(copy.deepcopy(source) if isinstance(source, ModelProto) else source)
 
 
 def _check_options(flags: object, device: object, threads: object, super_kernel: object) -> None:
@@ -72,7 +71,7 @@ def _check_options(flags: object, device: object, threads: object, super_kernel:
         raise InputTypeError(f"super_kernel is {super_kernel!r}; pass True or False.")
 
 
-def _decline(arguments: Sequence[Any]) -> None:
+def _decline(inputs: Sequence[Array], /, out: Sequence[Array] | None = None) -> None:
     """The fast path while no variant can be chosen by shapes alone."""
 
 
@@ -100,7 +99,7 @@ class Program:
         # Most recently used first. Replaced whole, so that it can be read without a lock.
         self._variants: tuple[Variant, ...] = ()
         self._compiling, self._reordering = threading.Lock(), threading.Lock()
-        self._run: Callable[[Sequence[Any]], tuple[Array, ...] | None] = _decline
+        self._run: Entry = _decline
         try:
             self._prefer(self._build(trace_ahead(model, self._inputs)))
         except ValueNeeded:
@@ -157,13 +156,16 @@ class Program:
             )
         return self._variants[0]
 
-    def _call(self, positional: Sequence[Any], named: Mapping[str, Any], out: object = None) -> tuple[Array, ...]:
+    def _call(self, positional: Sequence[Any], named: Mapping[str, Any], out: Any = None) -> tuple[Array, ...]:
         name = self._model.name
         if not positional and len(named) == len(self._names) and all(map(named.__contains__, self._names)):
             arguments = list(map(named.__getitem__, self._names))
         else:
             arguments = in_order(name, self._names, positional, named)
-        if out is None and (outputs := self._run(tuple(arguments))) is not None:
+        if isinstance(out, np.ndarray):
+            out = (out,)
+        apart = out is None or (isinstance(out, list | tuple) and separately_allocated([*out, *arguments]))
+        if apart and (outputs := self._run(arguments, out)) is not None:
             return outputs
         arrays = tuple(checked_input(name, *pair) for pair in zip(self._inputs, arguments, strict=True))
         variant = self._variant_for(arrays)
