@@ -190,7 +190,26 @@ class _Generator:
     def unary(self, value):
         value = self.floating(value)
         x = value.node
-        name = self.rng.choice(["neg", "abs", "relu", "tanh", "sigmoid", "erf", "sin", "cos", "exp", "expm1", "sqrt", "log", "log1p", "pow", "round", "gelu"])
+        name = self.rng.choice(
+            [
+                "neg",
+                "abs",
+                "relu",
+                "tanh",
+                "sigmoid",
+                "erf",
+                "sin",
+                "cos",
+                "exp",
+                "expm1",
+                "sqrt",
+                "log",
+                "log1p",
+                "pow",
+                "round",
+                "gelu",
+            ]
+        )
         if name in ("neg", "abs"):
             return self.moved(value, self.apply(name, x))
         if name == "relu":
@@ -263,7 +282,22 @@ class _Generator:
     def integers(self, value):
         if value.node.dtype not in INTEGERS:
             value = self.source(value.node.shape, self.rng.choice((UINT8, INT8, INT32, INT64)), constant=False)
-        names = ["add", "sub", "mul", "div", "floor_div", "mod", "fmod", "min", "max", "and", "or", "xor", "shift_left", "shift_right"]
+        names = [
+            "add",
+            "sub",
+            "mul",
+            "div",
+            "floor_div",
+            "mod",
+            "fmod",
+            "min",
+            "max",
+            "and",
+            "or",
+            "xor",
+            "shift_left",
+            "shift_right",
+        ]
         other = self.partner(value).node if self.chance(0.6) else self.rng.choice((0, 1, 2, 7))
         return _Value(self.apply(self.rng.choice(names), value.node, other))
 

@@ -68,7 +68,8 @@ def test_stitch_fusion_joins_reductions_with_what_follows():
 def test_rows_columns_and_separated_axes_are_stitched(shape, axes):
     model = parse(
         f"""(float[{shape}] x) => (y, v) {{
-            m = ReduceMean(x, axes)  d = Sub(x, m)  q = Mul(d, d)  v = ReduceMean(q, axes)  r = Sqrt(v)  y = Div(d, r) }}""",
+            m = ReduceMean(x, axes)  d = Sub(x, m)  q = Mul(d, d)  v = ReduceMean(q, axes)
+            r = Sqrt(v)  y = Div(d, r) }}""",
         axes=axes,
     )
     assert len(ops(model)) == 1
@@ -76,7 +77,8 @@ def test_rows_columns_and_separated_axes_are_stitched(shape, axes):
 
 def test_a_norm_over_reshaped_groups_is_stitched():
     model = parse(
-        "(float[2,12,5,7] x, float[12] g, float[12] b) => (y) { n = GroupNormalization<num_groups=4>(x, g, b)  y = Relu(n) }",
+        """(float[2,12,5,7] x, float[12] g, float[12] b) => (y) {
+            n = GroupNormalization<num_groups=4>(x, g, b)  y = Relu(n) }""",
         opset=21,
     )
     assert ops(model) == ["n y"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from tensorweld.fusion.cost import CostModel
@@ -46,7 +46,7 @@ def trace_lineage(graph: Graph, outputs: Collection[Node], costs: CostModel) -> 
     return found
 
 
-def _weight_bytes(node: Node, parents: list[int | None], costs: CostModel) -> int | None:
+def _weight_bytes(node: Node, parents: Sequence[int | None], costs: CostModel) -> int | None:
     if isinstance(node.op, Constant):
         return costs.bytes(node)
     if isinstance(node.op, Input) or None in parents:

@@ -24,4 +24,4 @@ def _identity(node: Node) -> Hashable:
         return node
     work = op.read().tobytes() if isinstance(op, Constant) and is_small(node) else op
     operands = frozenset(node.inputs) if isinstance(op, Elementwise) and op.name in COMMUTATIVE else node.inputs
-    return work, operands, node.dtype, node.shape, node.origin if node.origin.closed else None
+    return work, operands, node.dtype, node.shape, node.origin if node.origin.closed and node.inputs else None

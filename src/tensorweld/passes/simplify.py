@@ -14,7 +14,7 @@ from typing import TypeAlias
 from tensorweld.flags import Flags, warn_of_unknown_names
 from tensorweld.ir.builder import GraphBuilder
 from tensorweld.ir.dtypes import ALL, BOOL, FLOATS, INTEGERS, DType, highest, lowest
-from tensorweld.ir.graph import Concat, Elementwise, Gather, Graph, Node, Reduce, View
+from tensorweld.ir.graph import Concat, Elementwise, Fill, Gather, Graph, Node, Reduce, View
 from tensorweld.passes import structural_rules as structural
 from tensorweld.passes.constants import uniform_result
 from tensorweld.passes.patterns import Compound, Pattern, build, match
@@ -148,6 +148,9 @@ def simplify(graph: Graph, builder: GraphBuilder, flags: Flags) -> Graph:
         # What a rule leaves of its numbers becomes one number, which the next rule can match.
         if (number := uniform_result(builder, node)) is not None:
             return number
+        # Numbers that cannot be folded stay as they are: rules make such nodes, and would never finish with them.
+        if isinstance(node.op, Elementwise) and all(isinstance(operand.op, Fill) for operand in node.inputs):
+            return node
         context = Context(builder, shared)
         named = chosen[node.op.name] if isinstance(node.op, Elementwise) else []
         for rule in named + chosen[type(node.op)]:

@@ -95,7 +95,7 @@ def compute_before_broadcast(context: Context, node: Node) -> Node | None:
     if not all(isinstance(operand.op, View | Fill | Index) for operand in node.inputs):
         return None
     repeated = set.intersection(*map(_repeated_axes, node.inputs))
-    if not repeated or all(isinstance(operand.op, Fill) for operand in node.inputs):
+    if not repeated:
         return None
     operands = [_without_repeats(context.builder, operand, repeated) for operand in node.inputs]
     return context.builder.broadcast(context.builder.node(node.op, operands, node.dtype, operands[0].shape), node.shape)
