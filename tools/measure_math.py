@@ -1,4 +1,4 @@
-"""Measures the math functions at each level that this processor runs, and prints the tables of docs/numerics.md.
+"""Measures the math functions at each level that this processor runs: their worst errors, or their speed.
 
 PYTHONPATH=tests python tools/measure_math.py float32|float64|speed [FUNCTION ...]
 """
