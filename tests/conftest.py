@@ -12,3 +12,13 @@ def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith("TENSORWELD_")]:
         patch.delenv(name)
     patch.setenv("TENSORWELD_CACHE_DIR", cache.name)
+
+
+@pytest.fixture
+def eager_sharing(monkeypatch):
+    """Cuts even tiny kernels into many tasks, and has the threads share them all."""
+    monkeypatch.setattr("tensorweld.backends.cpu.nest_schedules._TASK", 4)
+    monkeypatch.setattr("tensorweld.link.driver_tables.WORK_PER_THREAD", 1)
+    monkeypatch.setattr("tensorweld.link.driver_tables.WORK_PER_RUN", 1)
+    monkeypatch.setattr("tensorweld.link.streams.WORK_PER_THREAD", 1)
+    monkeypatch.setattr("tensorweld.link.driver_tables.WORK_TO_WAKE", 1)

@@ -12,6 +12,8 @@ from tensorweld.ir.plan import Launch, Place, Plan, Step, TensorType
 from tensorweld.ir.symbolic import Symbol, round_up
 from tensorweld.link.driver import Executable
 from tensorweld.link.driver_builder import C_INT, SystemBuilder
+from tensorweld.link.options import LinkOptions
+from tensorweld.link.waits import barriers
 from tensorweld.runtime.loader import Library
 
 N = Symbol("n")
@@ -106,12 +108,13 @@ def words(*shape):
 
 def plan_of(inputs, outputs, launches, slots=(), guards=()):
     """Each of `launches` is a step: one launch, or a list of them."""
-    steps = tuple(Step(tuple(step) if isinstance(step, list) else (step,)) for step in launches)
+    pairs = zip(launches, barriers(len(launches)), strict=True)
+    steps = tuple(Step(tuple(step) if isinstance(step, list) else (step,), waits) for step, waits in pairs)
     return Plan(tuple(inputs), tuple(outputs), tuple(guards), tuple(slots), steps)
 
 
 def executable(plan, weights=(), threads=2, super_kernel=True):
-    return Executable(plan, library(), weights, threads=threads, super_kernel=super_kernel)
+    return Executable(plan, library(), weights, threads=threads, options=LinkOptions(whole=super_kernel))
 
 
 def chain(steps, work=HEAVY):

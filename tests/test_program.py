@@ -79,8 +79,8 @@ def test_what_a_program_tells_of_itself():
         ({"threads": 0}, ValueError, "at least 1"),
         ({"threads": 1.5}, TypeError, "whole number"),
         ({"flags": ["--opt_level=1"]}, TypeError, "string"),
-        ({"super_kernel": "early-start=1"}, NotImplementedError, "early-start=1"),
-        ({"super_kernel": None}, TypeError, "True or False"),
+        ({"super_kernel": "early-start=3"}, ValueError, "early-start=3"),
+        ({"super_kernel": None}, TypeError, "True, False or options"),
     ],
 )
 def test_bad_options(options, kind, text):

@@ -12,6 +12,7 @@ from random_graphs import assert_close, random_flags, random_graph
 from tensorweld.backends.cpu.targets import NEON, host_target, runnable_levels
 from tensorweld.flags import Flags, resolve_flags
 from tensorweld.link.driver import Executable
+from tensorweld.link.options import LinkOptions, resolve_options
 from tensorweld.ops.interpreter import interpret
 from tensorweld.pipeline import compile_graph, run_passes
 
@@ -19,19 +20,34 @@ from tensorweld.pipeline import compile_graph, run_passes
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
+SUPER_KERNEL_OPTIONS = [
+    False,
+    *(f"early-start={level}:stream-fusion={on}:preload={on}" for level in range(3) for on in range(2)),
+    "profiling=1",
+    "debug-sync-all=1",
+    "strict-scope-check=abort",
+]
+
+
 def seeds(block, count):
     """Each test has graphs of its own."""
     return [block * 1_000_000 + seed for seed in range(int(os.environ.get("RANDOM_GRAPHS", count)))]
 
 
-def check(seed, flags, target=None):
+def check(seed, flags="", target=None, super_kernel=True, threads=2, repeats=1):
     builder, graph, calls = random_graph(seed)
-    compiled = compile_graph(graph, builder, resolve_flags(flags), target or host_target(), 2)
-    executable = Executable(compiled.plan, compiled.library, compiled.weights, threads=2, super_kernel=True)
+    options = resolve_options(super_kernel)
+    compiled = compile_graph(graph, builder, resolve_flags(flags), options, target or host_target(), 2)
+    executable = Executable(compiled.plan, compiled.library, compiled.weights, threads=threads, options=options)
     for arrays in calls:
-        outputs = executable.run(arrays)
-        assert outputs is not None, "the code refused its inputs"
-        assert_close(graph, outputs, interpret(graph, arrays, widen=True))
+        expected = interpret(graph, arrays, widen=True)
+        for _ in range(repeats):
+            # A read that comes too early must not find the right value, left by the call before.
+            for arena in executable.frames.arenas.values():
+                arena[:] = 0xFF
+            outputs = executable.run(arrays)
+            assert outputs is not None, "the code refused its inputs"
+            assert_close(graph, outputs, expected)
 
 
 @pytest.mark.parametrize("level", runnable_levels())
@@ -51,8 +67,17 @@ def test_random_flags(seed):
     check(seed, random_flags(seed, random_graph(seed)[1]))
 
 
+@pytest.mark.parametrize("seed", seeds(4, 30))
+@pytest.mark.usefixtures("eager_sharing")
+def test_each_super_kernel_option(seed):
+    # Without fusion there are more kernels, and so more waits.
+    flags = ["", "--opt_level=0", "--enable_parallel_fusion=false --enable_stitch_fusion=false"][seed % 3]
+    for options in SUPER_KERNEL_OPTIONS:
+        check(seed, flags, super_kernel=options, threads=2 + seed % 2, repeats=5)
+
+
 @pytest.mark.parametrize("seed", seeds(3, 40))
 def test_neon_code_calls_nothing_but_our_own(seed):
     builder, graph, _ = random_graph(seed)
-    code = run_passes(graph, builder, Flags(), NEON).objects.code
+    code = run_passes(graph, builder, Flags(), LinkOptions(), NEON).objects.code
     assert {name for each in code.values() for name in undefined_symbols(each)} <= set(code)

@@ -1,6 +1,8 @@
 """A graph-kernel fusion compiler: ONNX models as generated vector code in one native call."""
 
+from tensorweld import features
 from tensorweld.errors import Error
+from tensorweld.features import get_features
 from tensorweld.program import Program, compile
 from tensorweld.runtime.cache import stats
 from tensorweld.session import (
@@ -22,6 +24,8 @@ __all__ = [
     "SessionOptions",
     "__version__",
     "compile",
+    "features",
     "get_available_providers",
+    "get_features",
     "stats",
 ]

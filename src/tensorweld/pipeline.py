@@ -24,6 +24,7 @@ from tensorweld.ir.plan import Plan, format_plan
 from tensorweld.ir.target import Target
 from tensorweld.link.bindings import Bound, Data, bind
 from tensorweld.link.objects import Code, Objects, describe
+from tensorweld.link.options import LinkOptions
 from tensorweld.link.planner import make_plan
 from tensorweld.link.weights import prepare_weights
 from tensorweld.passes.common_subexpressions import merge_common_subexpressions
@@ -59,6 +60,7 @@ class Compilation:
     graph: Graph
     builder: GraphBuilder
     flags: Flags
+    options: LinkOptions
     objects: Objects
     kept_apart: frozenset[Origin] = frozenset()
     labels: Labels = field(default_factory=dict)
@@ -145,7 +147,7 @@ def _plan(state: Compilation) -> None:
             setup.setdefault(kernel.writes, kernel)
     state.setup = list(setup.values())
     steps = [[bound[fused] for fused in step] for step in state.steps]
-    state.plan, state.weights = make_plan(state.graph, steps, state.builder.shapes)
+    state.plan, state.weights = make_plan(state.graph, steps, state.builder.shapes, state.options)
 
 
 def _labels_text(state: Compilation) -> str:
@@ -211,12 +213,12 @@ def _chosen_passes(flags: Flags) -> Iterator[tuple[str, Pass]]:
     warn_of_unknown_names(flags, ("enable_pass", "disable_pass"), known, "pass")
 
 
-def run_passes(graph: Graph, builder: GraphBuilder, flags: Flags, target: Target) -> Compilation:
+def run_passes(graph: Graph, builder: GraphBuilder, flags: Flags, options: LinkOptions, target: Target) -> Compilation:
     """Everything short of loading the code, so that `target` may be another machine."""
     passes = list(_chosen_passes(flags))
     dump = Dump() if flags.dump_as_text else None
     objects = Objects(builder.shapes, target)
-    state = Compilation(graph, builder, flags, objects)
+    state = Compilation(graph, builder, flags, options, objects)
     position = 0
     while position < len(passes):
         name, each = passes[position]
@@ -225,7 +227,7 @@ def run_passes(graph: Graph, builder: GraphBuilder, flags: Flags, target: Target
         except _FusedKernelError as failure:
             listed = ", ".join(map(str, failure.origins))
             warnings.warn(f"The kernel for {listed} failed to compile, so they run apart. {failure}", stacklevel=2)
-            state = Compilation(state.graph, builder, flags, objects, state.kept_apart.union(failure.origins))
+            state = Compilation(state.graph, builder, flags, options, objects, state.kept_apart.union(failure.origins))
             position = [each.run for _, each in passes].index(_cluster)
             continue
         if dump:
@@ -236,8 +238,10 @@ def run_passes(graph: Graph, builder: GraphBuilder, flags: Flags, target: Target
     return state
 
 
-def compile_graph(graph: Graph, builder: GraphBuilder, flags: Flags, target: Target, threads: int | None) -> Compiled:
-    state = run_passes(graph, builder, flags, target)
+def compile_graph(
+    graph: Graph, builder: GraphBuilder, flags: Flags, options: LinkOptions, target: Target, threads: int | None
+) -> Compiled:
+    state = run_passes(graph, builder, flags, options, target)
     library = state.objects.link()
     at_load = [fused for fused in state.kernels if fused.group.setup]
     return Compiled(

@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 from onnx import ModelProto
 
-from tensorweld.arguments import checked_input, checked_outputs, in_order, overlap, separately_allocated
+from tensorweld.arguments import checked_input, checked_outputs, in_order, listed, overlap, separately_allocated
 from tensorweld.backends.cpu.targets import current_target
 from tensorweld.errors import CompileError, InputTypeError, OptionError, ShapeError, UnsupportedError
 from tensorweld.flags import resolve_flags
@@ -21,7 +21,8 @@ from tensorweld.frontends.onnx import OnnxModel, read_model
 from tensorweld.ir.dtypes import Array
 from tensorweld.ir.plan import TensorType
 from tensorweld.ir.symbolic import symbols_of
-from tensorweld.link.driver import Entry, Executable
+from tensorweld.link.driver import Entry, Executable, Span
+from tensorweld.link.options import resolve_options
 from tensorweld.pipeline import compile_graph
 from tensorweld.report.kernels import KernelReport
 from tensorweld.variants import Trace, Variant, trace_ahead, trace_call
@@ -33,13 +34,17 @@ MAX_VARIANTS = 16
 
 
 def compile(
-    model: ModelSource, flags: str = "", device: str = "cpu", threads: int | None = None, super_kernel: bool = True
+    model: ModelSource,
+    flags: str = "",
+    device: str = "cpu",
+    threads: int | None = None,
+    super_kernel: bool | str = True,
 ) -> Program:
     """Compile an ONNX model, given as a path, as bytes or as a `ModelProto`.
 
     `flags` is a string of graph kernel flags, such as "--opt_level=2". `threads` defaults to
     TENSORWELD_THREADS, or else to every core that the process may use. `super_kernel=False`
-    launches the kernels one by one.
+    launches the kernels one by one, and a string such as "early-start=1:profiling=1" sets options.
     """
     return Program(open_model(model), flags=flags, device=device, threads=threads, super_kernel=super_kernel)
 
@@ -51,7 +56,7 @@ def open_model(source: ModelSource) -> OnnxModel:
     return read_model(copy.deepcopy(source) if isinstance(source, ModelProto) else source)
 
 
-def _check_options(flags: object, device: object, threads: object, super_kernel: object) -> None:
+def _check_options(flags: object, device: object, threads: object) -> None:
     if not isinstance(flags, str):
         raise InputTypeError(f"flags is a {type(flags).__name__}; pass one string, such as '--opt_level=2'.")
     if device in ("aicore", "aicpu"):
@@ -65,10 +70,6 @@ def _check_options(flags: object, device: object, threads: object, super_kernel:
             raise InputTypeError(f"threads is {threads!r}; pass a whole number, or None for every core.")
         if threads < 1:
             raise OptionError(f"threads is {threads}; it must be at least 1.")
-    if isinstance(super_kernel, str):
-        raise UnsupportedError(f"super_kernel options ({super_kernel!r}) are not supported yet; pass True or False.")
-    if not isinstance(super_kernel, bool):
-        raise InputTypeError(f"super_kernel is {super_kernel!r}; pass True or False.")
 
 
 def _decline(inputs: Sequence[Array], /, out: Sequence[Array] | None = None) -> None:
@@ -86,24 +87,24 @@ class Program:
         flags: str = "",
         device: str = "cpu",
         threads: int | None = None,
-        super_kernel: bool = True,
+        super_kernel: bool | str = True,
     ) -> None:
-        _check_options(flags, device, threads, super_kernel)
+        _check_options(flags, device, threads)
         self._model = model
         self._inputs = tuple(model.inputs if inputs is None else inputs)
         self._names = tuple(tensor.name for tensor in self._inputs)
         self._flags = resolve_flags(flags)
         self._target = current_target()
         self._threads = None if threads is None else int(threads)
-        self._super_kernel = super_kernel
+        self._options = resolve_options(super_kernel)
         # Most recently used first. Replaced whole, so that it can be read without a lock.
         self._variants: tuple[Variant, ...] = ()
         self._compiling, self._reordering = threading.Lock(), threading.Lock()
         self._run: Entry = _decline
         try:
             self._prefer(self._build(trace_ahead(model, self._inputs)))
-        except ValueNeeded:
-            pass
+        except ValueNeeded as needed:
+            self._check_scope([needed.input_name])
         except ShapeError:
             # Typical sizes do not suit the model, but those of the first call may.
             if not symbols_of(extent for tensor in self._inputs for extent in tensor.shape):
@@ -149,6 +150,12 @@ class Program:
         """What fused, and why the rest did not."""
         return self._latest().compiled.explain()
 
+    def timeline(self) -> tuple[Span, ...]:
+        """When each thread ran each kernel in the latest call."""
+        if not self._options.profiling:
+            raise OptionError("No time stamps were taken; compile with super_kernel='profiling=1'.")
+        return self._latest().executable.timeline()
+
     def _latest(self) -> Variant:
         if not self._variants:
             raise ShapeError(
@@ -191,10 +198,19 @@ class Program:
         with self._compiling:
             return self._prefer(find() or self._build(trace_call(self._model, self._inputs, arrays)))
 
+    def _check_scope(self, deciding: Iterable[str]) -> None:
+        """An input whose value decides a size is read in Python before each run, outside the super kernel."""
+        if self._options.strict_scope and (names := list(deciding)):
+            raise UnsupportedError(
+                f"{self._model.name} does not fit in one super kernel: a size depends on the data in input "
+                f"{listed(names)}. Make that input a constant, or set strict-scope-check=bypass."
+            )
+
     def _build(self, trace: Trace) -> Variant:
-        compiled = compile_graph(trace.graph, trace.builder, self._flags, self._target, self._threads)
+        self._check_scope(trace.values)
+        compiled = compile_graph(trace.graph, trace.builder, self._flags, self._options, self._target, self._threads)
         executable = Executable(
-            compiled.plan, compiled.library, compiled.weights, threads=self._threads, super_kernel=self._super_kernel
+            compiled.plan, compiled.library, compiled.weights, threads=self._threads, options=self._options
         )
         return Variant(compiled, executable, trace.values)
 

@@ -49,8 +49,47 @@ class Place:
 
 
 @dataclass(frozen=True)
+class Footprint:
+    """Tasks go in groups of `tasks`. Group g touches bytes from g * stride + start to below g * stride + stop."""
+
+    tasks: Size
+    stride: Size
+    start: Size
+    stop: Size
+
+    def __str__(self) -> str:
+        return f"[{self.start}, {self.stop}) + {self.stride} every {self.tasks} tasks"
+
+
+@dataclass(frozen=True)
+class Wait:
+    """An earlier step that must have finished.
+
+    With `rows`, the footprints of the waiting step and of that one in a buffer, only the tasks that overlap must.
+    """
+
+    step: int
+    rows: tuple[Footprint, Footprint] | None = None
+
+    def __str__(self) -> str:
+        return f"step {self.step}" + (f" where {self.rows[0]} meets {self.rows[1]}" if self.rows else "")
+
+
+@dataclass(frozen=True)
+class Preload:
+    """Task t starts on the bytes from `t % period * stride` of the launch's buffer at `position`."""
+
+    position: int
+    period: Size
+    stride: Size
+
+
+@dataclass(frozen=True)
 class Launch:
-    """One kernel on its buffers. `work` estimates its cycles on one core; `ops` names it in errors."""
+    """One kernel on its buffers. `work` estimates its cycles on one core; `ops` names it in errors.
+
+    One that `follows` is part of a stream: it runs whole, on the thread that has just run the launch before it.
+    """
 
     kernel: str
     buffers: tuple[Place, ...]
@@ -59,18 +98,23 @@ class Launch:
     scratch_bytes: Size
     work: Size
     ops: str
+    follows: bool = False
 
 
 @dataclass(frozen=True)
 class Step:
-    """Independent launches whose tasks are shared out together.
+    """Independent launches, or streams of them, whose tasks are shared out together.
 
-    `after` lists the earlier steps that must have finished: those that write what it reads, and those
-    that use a slot which it overwrites.
+    No task starts before its `waits` are over. A thread that waits may `preload` what the first launch reads.
     """
 
     launches: tuple[Launch, ...]
-    after: tuple[int, ...] = ()
+    waits: tuple[Wait, ...] = ()
+    preload: Preload | None = None
+
+    @property
+    def has_streams(self) -> bool:
+        return any(launch.follows for launch in self.launches)
 
 
 @dataclass(frozen=True)
@@ -94,10 +138,12 @@ def format_plan(plan: Plan) -> str:
     lines += [f"guard {guard}" for guard in plan.guards]
     lines += [f"slot{k} of {size} bytes" for k, size in enumerate(plan.slots)]
     for number, step in enumerate(plan.steps):
-        lines.append(f"step {number} after {list(step.after)}:")
+        lines.append(f"step {number}:")
+        lines += [f"  waits for {wait}" for wait in step.waits]
+        lines += [f"  preloads {step.launches[0].buffers[step.preload.position]}"] if step.preload else []
         for launch in step.launches:
             arguments = ", ".join(map(str, (*launch.buffers, *launch.sizes)))
-            lines.append(f"  {launch.kernel}({arguments}) in {launch.tasks} tasks")
+            lines.append(f"  {'then ' * launch.follows}{launch.kernel}({arguments}) in {launch.tasks} tasks")
     return "\n".join([*lines, ""])
 
 
@@ -111,7 +157,13 @@ def verify_plan(plan: Plan, weight_count: int) -> None:
         "a size has a symbol that no input gives": set(symbols_of(sizes)) <= set(plan.symbols),
         "a slot does not end on a cache line": all(divides(ALIGNMENT, size) for size in plan.slots),
         "a buffer does not exist": all(0 <= place.position < counts[place.space] for place in places),
-        "a step waits for a later one": all(e < n for n, step in enumerate(plan.steps) for e in step.after),
+        "a step waits for a later one": all(w.step < n for n, step in enumerate(plan.steps) for w in step.waits),
+        "a wait for rows joins steps of several launches": all(
+            len(step.launches) == len(plan.steps[wait.step].launches) == 1
+            for step in plan.steps
+            for wait in step.waits
+            if wait.rows
+        ),
         "an output is never written": all(
             0 in tensor.shape or Place("output", k) in places for k, tensor in enumerate(plan.outputs)
         ),

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import NoReturn, Protocol
 
 import numpy as np
@@ -14,8 +16,9 @@ from tensorweld.ir.dtypes import UINT8, Array
 from tensorweld.ir.plan import Launch, Place, Plan, Step
 from tensorweld.link.driver_builder import WORD_BYTES
 from tensorweld.link.driver_process import process
-from tensorweld.link.driver_records import Frame, Program, TensorRecord
+from tensorweld.link.driver_records import Frame, Program, Stamp, TensorRecord
 from tensorweld.link.driver_tables import Tables, build_tables
+from tensorweld.link.options import LinkOptions
 from tensorweld.runtime.loader import Library
 from tensorweld.runtime.memory import address_of, allocate
 from tensorweld.runtime.threads import available_processors, resolve_threads
@@ -31,16 +34,40 @@ class Entry(Protocol):
     def __call__(self, inputs: Sequence[Array], /, out: Sequence[Array] | None = None) -> tuple[Array, ...] | None: ...
 
 
+@dataclass(frozen=True)
+class Span:
+    """One thread's part in one kernel, in nanoseconds from the start of the call's first. The caller is thread 0."""
+
+    kernel: str
+    ops: str
+    thread: int
+    start_ns: int
+    end_ns: int
+    tasks: int
+
+
 class Executable:
     """A plan, ready to run on any number of threads at once. `run` keeps the code, weights and arenas alive."""
 
     def __init__(
-        self, plan: Plan, library: Library, weights: Sequence[Array], *, threads: int | None, super_kernel: bool
+        self, plan: Plan, library: Library, weights: Sequence[Array], *, threads: int | None, options: LinkOptions
     ) -> None:
         self.threads = resolve_threads(threads)
-        self.launches = 1 if super_kernel else len(plan.steps)
-        self.run = _entry(plan, library.address, weights, self.threads, super_kernel=super_kernel)
+        self.launches = 1 if options.whole else len(plan.steps)
+        self.run, self.frames, self._program = _entry(plan, library.address, weights, self.threads, options)
         weakref.finalize(self.run, process().release_idle_outputs).atexit = False
+
+    def timeline(self) -> tuple[Span, ...]:
+        """The time stamps of the call that ended last, by their start. It needs the option `profiling`."""
+        if not (address := self._program.idle_frame):
+            return ()
+        frame, launches = Frame.from_address(address), list(self.frames.tables.launches.values())
+        stamps = np.frombuffer(ctypes.string_at(address + frame.stamps, frame.stamp_bytes), np.dtype(Stamp))
+        used = sorted((*stamps[k].tolist(), *divmod(int(k), len(launches))) for k in np.flatnonzero(stamps["tasks"]))
+        return tuple(
+            Span(launches[number].kernel, launches[number].ops, thread, start - used[0][0], end - used[0][0], tasks)
+            for start, end, tasks, thread, number in used
+        )
 
 
 def run_kernel(
@@ -50,56 +77,60 @@ def run_kernel(
     places = tuple(Place("weight", position) for position in range(len(buffers)))
     plan = Plan((), (), (), (), (Step((Launch("", places, (), tasks, scratch_bytes, work, ""),)),))
     try:
-        _entry(plan, lambda _: address, buffers, resolve_threads(threads), super_kernel=True)(())
+        _entry(plan, lambda _: address, buffers, resolve_threads(threads), LinkOptions())[0](())
     except BadIndexError:
         return 1
     return 0
 
 
 def _entry(
-    plan: Plan, kernel_address: Callable[[str], int], weights: Sequence[Array], threads: int, *, super_kernel: bool
-) -> Entry:
+    plan: Plan, kernel_address: Callable[[str], int], weights: Sequence[Array], threads: int, options: LinkOptions
+) -> tuple[Entry, Frames, Program]:
     shared = process()
     if threads > 1:
         # More seats than one call needs let concurrent calls each have a team.
         shared.provide_seats(max(threads, available_processors()) - 1)
-    tables = build_tables(plan, kernel_address, [address_of(weight) for weight in weights], threads)
-    frames = _Frames(plan, tables)
+    tables = build_tables(
+        plan, kernel_address, [address_of(weight) for weight in weights], threads, profiling=options.profiling
+    )
+    frames = Frames(plan, tables)
     methods = ["add_frame", "grow_arena", "raise_bad_call", "raise_too_large", "raise_bad_index"]
-    objects = {name: getattr(frames, name) for name in methods + ([] if super_kernel else ["run_step_by_step"])}
+    objects = {name: getattr(frames, name) for name in methods + ([] if options.whole else ["run_step_by_step"])}
     objects |= {"none": None, "out_keyword": "out", "array_type": np.ndarray, "output_handler": shared.output_handler}
     program = Program(
         input_count=len(plan.inputs),
         output_count=len(plan.outputs),
-        step_count=len(plan.steps),
         inputs=tables.inputs,
         outputs=tables.outputs,
-        steps=tables.steps[0],
+        steps_start=tables.steps[0],
+        steps_stop=tables.steps[-1],
         size_code=address_of(tables.size_code),
         arena_code=address_of(tables.arena_code),
         call_code=address_of(tables.call_code),
         **{name: id(value) for name, value in objects.items()},
     )
-    return shared.entry((np.frombuffer(memoryview(program), UINT8), objects, kernel_address, tuple(weights)))
+    owner = (np.frombuffer(memoryview(program), UINT8), objects, kernel_address, tuple(weights))
+    return shared.entry(owner), frames, program
 
 
-class _Frames:
+class Frames:
     """Owns a plan's frames and arenas, and does the rare work that the entry asks for.
 
     Each public method takes the address of the calling thread's frame, and gives one or raises.
     """
 
     def __init__(self, plan: Plan, tables: Tables) -> None:
-        self._plan, self._tables = plan, tables
+        self._plan, self.tables = plan, tables
         self._frames: list[Array] = []
-        self._arenas: dict[int, Array] = {}
+        self.arenas: dict[int, Array] = {}
 
     def add_frame(self, _: int) -> int:
-        words = allocate(self._tables.frame.nbytes).view(self._tables.frame.dtype)
-        words[:] = self._tables.frame
+        words = allocate(self.tables.frame.nbytes).view(self.tables.frame.dtype)
+        words[:] = self.tables.frame
         self._frames.append(words)
         address = address_of(words)
-        Frame.from_address(address).pool = ctypes.addressof(process().pool)
+        frame = Frame.from_address(address)
+        frame.pool, frame.share.frame = ctypes.addressof(process().pool), address
         # The caller is the first of its team.
         words[ctypes.sizeof(Frame) // WORD_BYTES] = address + Frame.share.offset
         return address
@@ -109,9 +140,9 @@ class _Frames:
         # With room to spare, a sequence that grows by one token needs no new arena on every call.
         capacity = max(frame.arena_bytes, frame.arena_capacity * 3 // 2)
         frame.arena_capacity = 0
-        self._arenas.pop(address, None)
+        self.arenas.pop(address, None)
         try:
-            arena = self._arenas[address] = allocate(capacity)
+            arena = self.arenas[address] = allocate(capacity)
         except OutOfMemoryError:
             self.raise_too_large(address)
         frame.arena, frame.arena_capacity = address_of(arena), capacity
@@ -119,15 +150,15 @@ class _Frames:
 
     def run_step_by_step(self, address: int) -> int:
         run_steps = process().run_steps
-        for offset in self._tables.steps[:-1]:
-            run_steps(address, address + offset, 1)
+        for start, stop in pairwise(self.tables.steps):
+            run_steps(address, start, stop)
         return address
 
     def raise_bad_call(self, _: int) -> NoReturn:
         raise TypeError("run() takes a sequence of inputs, and optionally `out`")
 
     def raise_too_large(self, address: int) -> NoReturn:
-        shapes, cursor = [], address + self._tables.inputs
+        shapes, cursor = [], address + self.tables.inputs
         for tensor in self._plan.inputs:
             extents = (ctypes.c_int64 * len(tensor.shape)).from_address(cursor + ctypes.sizeof(TensorRecord))
             shapes.append(f"{tensor.name!r} of shape {list(extents)}")
@@ -138,7 +169,7 @@ class _Frames:
         )
 
     def raise_bad_index(self, address: int) -> NoReturn:
-        launch = self._tables.launches[Frame.from_address(address).failed - address]
+        launch = self.tables.launches[Frame.from_address(address).failed - address]
         raise BadIndexError(
             f"An index is out of range in {launch.ops}. Check the inputs that hold indices, such as token ids, "
             "against the size of the axis that they select from."

@@ -20,8 +20,6 @@ from tensorweld.link.driver_records import Frame, Program, TensorRecord
 
 PYTHON_IMPORTS = (
     "PyErr_Clear",
-    "PyEval_RestoreThread",
-    "PyEval_SaveThread",
     "PyLong_AsVoidPtr",
     "PyLong_FromVoidPtr",
     "PyObject_CallOneArg",
@@ -231,17 +229,19 @@ def _call_in_frame(target: Target) -> Function:
     evaluate("call_code")
 
     with builder.when(frame["failed"].not_equal(0)):
-        frame["failed"] = 0
+        frame["failed"] = frame["interrupted"] = 0
+    with builder.when(frame["stamps"].not_equal(0)):
+        stamps = builder.offset(frame.pointer, frame["stamps"])
+        builder.invoke("memset", stamps, builder.c_int(0), frame["stamp_bytes"], returns=POINTER)
     with builder.when(builder.is_null(program["run_step_by_step"])):
-        state = builder.invoke("PyEval_SaveThread", returns=POINTER)
-        steps = builder.offset(frame.pointer, program["steps"])
-        builder.invoke("run_steps", frame.pointer, steps, program["step_count"])
-        builder.invoke("PyEval_RestoreThread", state)
+        builder.invoke("run_steps", frame.pointer, program["steps_start"], program["steps_stop"])
     with builder.otherwise(), builder.when(builder.is_null(ask("run_step_by_step"))):
         builder.invoke("Py_DecRef", outputs.get())
         builder.leave(builder.null())
     builder.leave_if(frame["failed"].equal(0), outputs.get())
     builder.invoke("Py_DecRef", outputs.get())
+    # A signal's handler has set its exception already.
+    builder.leave_if(frame["interrupted"].not_equal(0), builder.null())
     builder.leave(ask("raise_bad_index"))
     return builder.finish()
 

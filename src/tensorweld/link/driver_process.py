@@ -20,15 +20,16 @@ from tensorweld.backends.cpu.codegen import object_code
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir.loop import Function, format_function
 from tensorweld.ir.target import Target
-from tensorweld.link import driver_entry, driver_outputs, driver_pool
+from tensorweld.link import driver_entry, driver_outputs, driver_pool, driver_waits, driver_work
 from tensorweld.link.driver_bytecode import evaluate
 from tensorweld.link.driver_records import Pool, Seat
 from tensorweld.runtime.cache import KernelCache, source_digest
 from tensorweld.runtime.loader import Library
 from tensorweld.runtime.memory import address_of, allocate
-from tensorweld.runtime.threads import MOST_THREADS
+from tensorweld.runtime.threads import MOST_THREADS, available_processors
 
 _ALLOCATOR = ("output_malloc", "output_calloc", "output_realloc", "output_free")
+_YIELD_AFTER_NANOSECONDS = 20_000
 _FASTCALL_WITH_KEYWORDS = 0x0080 | 0x0002
 
 _lock = threading.RLock()
@@ -50,6 +51,8 @@ class _MemoryHandler(Structure):
 def driver_functions(target: Target) -> list[Function]:
     return [
         evaluate(target),
+        *driver_waits.wait_functions(target),
+        *driver_work.work_functions(target),
         *driver_pool.pool_functions(target),
         *driver_outputs.output_functions(target),
         *driver_entry.entry_functions(target),
@@ -85,9 +88,10 @@ def imports() -> dict[str, int]:
     libc = ctypes.CDLL(None)
     capsule = import_module("numpy._core._multiarray_umath")._ARRAY_API
     table = _python_function("PyCapsule_GetPointer", ctypes.POINTER(c_void_p), py_object, c_char_p)(capsule, None)
+    of_python = (*driver_entry.PYTHON_IMPORTS, *driver_pool.PYTHON_IMPORTS, *driver_waits.PYTHON_IMPORTS)
     return (
-        {name: address(libc[name]) for name in (*driver_pool.IMPORTS, *driver_outputs.IMPORTS)}
-        | {name: address(ctypes.pythonapi[name]) for name in driver_entry.PYTHON_IMPORTS}
+        {name: address(libc[name]) for name in (*driver_pool.IMPORTS, *driver_waits.IMPORTS, *driver_outputs.IMPORTS)}
+        | {name: address(ctypes.pythonapi[name]) for name in of_python}
         | {name: table[position] for name, position in driver_entry.NUMPY_IMPORTS.items()}
     )
 
@@ -101,14 +105,15 @@ class Process:
         exports = ("entry", "run_steps", "worker_main", "trim_outputs", *_ALLOCATOR)
         self._library = Library([driver_code()], exports, imports())
         address = self._library.address
-        self.run_steps = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)(address("run_steps"))
+        self.run_steps = ctypes.PYFUNCTYPE(None, c_void_p, c_int64, c_int64)(address("run_steps"))
         self._trim_outputs = ctypes.PYFUNCTYPE(None, c_void_p, c_int64)(address("trim_outputs"))
         self._entry = _MethodDefinition(b"run", address("entry"), _FASTCALL_WITH_KEYWORDS, None)
 
         self._seats = allocate(MOST_THREADS * ctypes.sizeof(Seat))
-        self._empty_seats()
-        self.pool = Pool(address_of(self._seats), 0, address("worker_main"))
-        os.register_at_fork(after_in_child=self._empty_seats)
+        self._seats[:] = 0
+        main_thread = threading.main_thread().ident
+        self.pool = Pool(address_of(self._seats), 0, address("worker_main"), _YIELD_AFTER_NANOSECONDS, main_thread)
+        os.register_at_fork(after_in_child=self._start_afresh)
 
         self.outputs = driver_outputs.OutputPool()
         self._handler = _MemoryHandler(
@@ -120,14 +125,18 @@ class Process:
         )
         _python_function("Py_IncRef", None, py_object)(self)
 
-    def _empty_seats(self) -> None:
+    def _start_afresh(self) -> None:
         """A forked child has none of the workers, so it starts its own."""
         self._seats[:] = 0
+        self.pool.main_thread = threading.get_ident()
 
     def provide_seats(self, count: int) -> None:
         """Let so many workers run. Each starts when it is first needed."""
         with _lock:
             self.pool.seat_count = max(self.pool.seat_count, count)
+            if count >= available_processors():
+                # A thread that spins may now be keeping the one that it waits for off the core.
+                self.pool.yield_after = 0
 
     def release_idle_outputs(self) -> None:
         self._trim_outputs(ctypes.addressof(self.outputs), 0)

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 from ctypes import Structure, c_char, c_int64, c_void_p
 
-# Keeps what different threads write apart. Processors fetch cache lines in pairs.
-_GAP = c_char * 128
+# Gaps keep what different threads write 128 bytes apart, because processors fetch cache lines in pairs.
+
 # Room for a pthread mutex or condition variable on any system.
 _OPAQUE = c_int64 * 8
 
+# A claim packs two counts of units and, above them, the word at which a step starts.
+UNIT_BITS = 19
+MOST_STEP_WORDS = 1 << 63 - 2 * UNIT_BITS
+
 
 class Share(Structure):
-    """One thread's part of a step. `units` packs the unclaimed range: its start below, its end in the upper half."""
+    """One thread's claims: those on offer to it, for two steps in turn, and the one that it is running, or 0."""
 
     _fields_ = (
-        ("units", c_int64),
-        ("least_run", c_int64),
+        ("offers", c_int64 * 2),
+        ("running", c_int64),
+        ("shortest_runs", c_int64 * 2),
         ("frame", c_void_p),
-        ("step", c_void_p),
         ("position", c_int64),
-        ("sharers", c_int64),
     )
 
 
@@ -28,31 +31,42 @@ class Seat(Structure):
 
     _fields_ = (
         ("share", Share),
-        ("share_gap", c_char * 80),
+        ("share_gap", c_char * 72),
         ("hired", c_int64),
         ("state", c_int64),
-        ("state_gap", c_char * 112),
+        ("state_gap", c_char * 48),
+        ("pool", c_void_p),
+        ("pool_gap", c_char * 56),
         ("mutex", _OPAQUE),
         ("condition", _OPAQUE),
     )
 
 
 class Pool(Structure):
-    _fields_ = (("seats", c_void_p), ("seat_count", c_int64), ("worker_main", c_void_p))
+    """A thread that has waited for `yield_after` nanoseconds offers its core to others as it spins."""
+
+    _fields_ = (
+        ("seats", c_void_p),
+        ("seat_count", c_int64),
+        ("worker_main", c_void_p),
+        ("yield_after", c_int64),
+        ("main_thread", c_int64),
+    )
 
 
 class Program(Structure):
-    """What all calls of one plan share. Its last fields are Python objects; `_Frames` in driver.py has the methods."""
+    """What all calls of one plan share. Its last fields are Python objects; `Frames` in driver.py has the methods."""
 
     _fields_ = (
         ("idle_frame", c_void_p),
         ("input_count", c_int64),
         ("output_count", c_int64),
-        ("step_count", c_int64),
         # Offsets into a frame, in bytes.
         ("inputs", c_int64),
         ("outputs", c_int64),
-        ("steps", c_int64),
+        # The words of a frame that hold the steps.
+        ("steps_start", c_int64),
+        ("steps_stop", c_int64),
         # Bytecode for a new shape, for the arena's place, and for each call.
         ("size_code", c_void_p),
         ("arena_code", c_void_p),
@@ -74,25 +88,32 @@ class Frame(Structure):
     """The state of one call. After it come its team's shares, its tensors, steps and sizes, all in 64-bit words."""
 
     _fields_ = (
-        # The caller's alone.
+        ("share", Share),
+        ("share_gap", c_char * 72),
+        # The caller's alone. `signals_due` is when it next looks for signals, or 0 for never.
         ("next_idle", c_void_p),
-        ("pool", c_void_p),
         ("sized", c_int64),
         ("arena", c_void_p),
         ("arena_capacity", c_int64),
         ("arena_bytes", c_int64),
-        ("shared_work", c_int64),
-        ("team_size", c_int64),
-        ("caller_gap", _GAP),
-        ("share", Share),
-        ("share_gap", _GAP),
-        # How many units the workers have done in this step.
-        ("finished", c_int64),
-        ("finished_gap", _GAP),
-        # Read by all. `failed` is the address of a launch that met a bad index, or 0.
+        ("work", c_int64),
+        ("may_wake", c_int64),
+        ("thread_state", c_void_p),
+        ("callers_mode", c_int64),
+        ("signals_due", c_int64),
+        ("interrupted", c_int64),
+        ("caller_gap", c_char * 40),
+        # Read by all. `failed` is the address of a launch that met a bad index, 1 after a signal, or 0.
+        ("pool", c_void_p),
         ("failed", c_int64),
         ("scratch", c_void_p),
         ("scratch_stride", c_int64),
+        # With profiling, the offset of a stamp for each thread and launch.
+        ("stamps", c_int64),
+        ("stamp_bytes", c_int64),
+        ("launch_count", c_int64),
+        ("readers_gap", c_char * 72),
+        ("team_size", c_int64),
     )
 
 
@@ -105,10 +126,47 @@ class TensorRecord(Structure):
 class StepRecord(Structure):
     """Its launches follow, and then the next step. Its work is cut into `units` of about equal cost."""
 
-    _fields_ = (("record_bytes", c_int64), ("units", c_int64), ("least_run", c_int64), ("threads", c_int64))
+    _fields_ = (
+        ("record_words", c_int64),
+        ("launch_count", c_int64),
+        ("units", c_int64),
+        ("threads", c_int64),
+        ("shortest_run", c_int64),
+        ("longest_run", c_int64),
+        # The offset of its wait records.
+        ("waits", c_int64),
+        ("wait_count", c_int64),
+        # As in `plan.Preload`. A stride of 0 is none.
+        ("preload", c_void_p),
+        ("preload_period", c_int64),
+        ("preload_stride", c_int64),
+    )
 
 
 class LaunchRecord(Structure):
-    """The kernel's arguments follow. Its tasks are spread evenly over its `units`."""
+    """The kernel's arguments follow. Its tasks are spread evenly over `units` of the step's, from `first_unit` on."""
 
-    _fields_ = (("record_bytes", c_int64), ("units", c_int64), ("tasks", c_int64), ("kernel", c_void_p))
+    _fields_ = (
+        ("record_bytes", c_int64),
+        ("number", c_int64),
+        ("first_unit", c_int64),
+        ("units", c_int64),
+        ("tasks", c_int64),
+        ("kernel", c_void_p),
+    )
+
+
+class WaitRecord(Structure):
+    """A `plan.Wait`, with the fields of its two footprints."""
+
+    _fields_ = (
+        ("step", c_int64),
+        ("by_rows", c_int64),
+        *((f"{side}_{name}", c_int64) for side in ("own", "other") for name in ("tasks", "stride", "start", "stop")),
+    )
+
+
+class Stamp(Structure):
+    """When a thread began and ended its tasks of a launch, in nanoseconds."""
+
+    _fields_ = (("start", c_int64), ("end", c_int64), ("tasks", c_int64))

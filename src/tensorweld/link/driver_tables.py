@@ -8,25 +8,39 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorweld.errors import UnsupportedError
 from tensorweld.ir.dtypes import INT64, Array
-from tensorweld.ir.plan import Launch, Place, Plan, Step, TensorType
+from tensorweld.ir.plan import Launch, Place, Plan, Step, TensorType, Wait
 from tensorweld.ir.symbolic import Symbol
 from tensorweld.link.driver_builder import WORD_BYTES, Layout
 from tensorweld.link.driver_bytecode import Assembler, Op, Term, Word
-from tensorweld.link.driver_records import Frame, LaunchRecord, StepRecord, TensorRecord
+from tensorweld.link.driver_records import (
+    MOST_STEP_WORDS,
+    UNIT_BITS,
+    Frame,
+    LaunchRecord,
+    Stamp,
+    StepRecord,
+    TensorRecord,
+    WaitRecord,
+)
 
 # Kernels may read this far past the end of a slot or of their scratch.
 PADDING_BYTES = 256
 # In cycles: the work that pays for handing a share to a thread, and for claiming a run of it.
 WORK_PER_THREAD = 3_000
 WORK_PER_RUN = 1_500
-# A step has about this many units at most, so that a range of them fits in one word.
-_MOST_UNITS = 1 << 20
+# A run with less work to share is over before a sleeping worker could join it.
+WORK_TO_WAKE = 60_000
+# An error or a signal stops a thread after about this much work.
+_WORK_BETWEEN_CHECKS = 20_000_000
+# Rounding adds up to one unit for each launch, and the sum must still fit in a claim.
+_MOST_UNITS = 1 << UNIT_BITS - 1
 
 
 @dataclass(frozen=True)
 class Tables:
-    """Offsets are in bytes from the start of the frame. `steps` ends with the end of the last step."""
+    """Offsets are in bytes from the start of the frame. `steps` are in words, and end with the last one's end."""
 
     frame: Array
     size_code: Array
@@ -52,7 +66,18 @@ class _Placed:
         return Word(self.start + ctypes.sizeof(self.layout) // WORD_BYTES + position)
 
 
-def build_tables(plan: Plan, kernel_address: Callable[[str], int], weights: Sequence[int], threads: int) -> Tables:
+@dataclass(frozen=True)
+class _Sharing:
+    """`shared_work` is 0 for a step that stays on the caller. `exact` is 1 where each unit is one task, else 0."""
+
+    work: Term
+    shared_work: Term
+    exact: Term
+
+
+def build_tables(
+    plan: Plan, kernel_address: Callable[[str], int], weights: Sequence[int], threads: int, *, profiling: bool
+) -> Tables:
     """The tables hold the addresses of the plan's dtypes, so the plan must outlive them."""
     code = Assembler()
 
@@ -73,10 +98,20 @@ def build_tables(plan: Plan, kernel_address: Callable[[str], int], weights: Sequ
         for launch in step.launches:
             record = place(LaunchRecord, len(launch.buffers) + len(launch.sizes))
             code.assign(record["record_bytes"], (len(code.words) - record.start) * WORD_BYTES)
+            code.assign(record["number"], len(launches))
             launches.append((launch, record))
-        code.assign(head["record_bytes"], (len(code.words) - head.start) * WORD_BYTES)
+        code.assign(head["record_words"], len(code.words) - head.start)
+        code.assign(head["launch_count"], len(step.launches))
         steps.append((head, [record for _, record in launches[len(launches) - len(step.launches) :]]))
     steps_end = len(code.words)
+    if steps_end >= MOST_STEP_WORDS or any(len(step.launches) >= _MOST_UNITS for step in plan.steps):
+        raise UnsupportedError(f"The model has {len(launches):,} kernels, which is more than one program can hold.")
+    code.assign(frame["team_size"], 1)
+    code.assign(frame["launch_count"], len(launches))
+    if profiling:
+        stamp_bytes = threads * len(launches) * ctypes.sizeof(Stamp)
+        code.assign(frame["stamps"], code.reserve(stamp_bytes // WORD_BYTES) * WORD_BYTES)
+        code.assign(frame["stamp_bytes"], stamp_bytes)
 
     for tensor, record in zip((*plan.inputs, *plan.outputs), (*inputs, *outputs), strict=True):
         code.assign(record["dtype"], id(tensor.dtype))
@@ -84,8 +119,20 @@ def build_tables(plan: Plan, kernel_address: Callable[[str], int], weights: Sequ
     _check_inputs(code, plan, inputs)
     for tensor, record in zip(plan.outputs, outputs, strict=True):
         _size_output(code, tensor, record)
-    shared = [_share_out(code, step, *records, threads) for step, records in zip(plan.steps, steps, strict=True)]
-    code.assign(frame["shared_work"], code.fold(Op.ADD, shared, 0))
+    shares = [_share_out(code, step, *records, threads) for step, records in zip(plan.steps, steps, strict=True)]
+    code.assign(frame["work"], code.fold(Op.ADD, (share.work for share in shares), 0))
+    shared_work = code.fold(Op.ADD, (share.shared_work for share in shares), 0)
+    code.assign(frame["may_wake"], code.apply(Op.DIVIDE, shared_work, WORK_TO_WAKE))
+    for number, (step, (head, _)) in enumerate(zip(plan.steps, steps, strict=True)):
+        code.assign(head["waits"], len(code.words) * WORD_BYTES)
+        code.assign(head["wait_count"], len(step.waits))
+        for wait, record in [(wait, place(WaitRecord, 0)) for wait in step.waits]:
+            code.assign(record["step"], steps[wait.step][0].start)
+            _compare_rows(code, wait, record, shares[number], shares[wait.step])
+        if step.preload:
+            code.assign(head["preload"], weights[step.launches[0].buffers[step.preload.position].position])
+            code.assign(head["preload_period"], code.size(step.preload.period))
+            code.assign(head["preload_stride"], code.size(step.preload.stride))
     for launch, record in launches:
         code.assign(record["kernel"], kernel_address(launch.kernel))
         for position, size in enumerate(launch.sizes, len(launch.buffers)):
@@ -113,7 +160,7 @@ def build_tables(plan: Plan, kernel_address: Callable[[str], int], weights: Sequ
         call_code,
         inputs_start * WORD_BYTES,
         outputs_start * WORD_BYTES,
-        (*(head.start * WORD_BYTES for head, _ in steps), steps_end * WORD_BYTES),
+        (*(head.start for head, _ in steps), steps_end),
         {record.start * WORD_BYTES: launch for launch, record in launches},
     )
 
@@ -142,8 +189,8 @@ def _size_output(code: Assembler, tensor: TensorType, record: _Placed) -> None:
     code.assign(record["bytes"], code.fold(Op.MULTIPLY, extents, tensor.dtype.itemsize))
 
 
-def _share_out(code: Assembler, step: Step, head: _Placed, records: Sequence[_Placed], threads: int) -> Term:
-    """Cut a step into units, each the cost of its cheapest task. Gives its work if threads share it, else 0."""
+def _share_out(code: Assembler, step: Step, head: _Placed, records: Sequence[_Placed], threads: int) -> _Sharing:
+    """Cut a step into units: each a whole stream if it has streams, else the cost of its cheapest task."""
     tasks = [code.apply(Op.MAXIMUM, code.size(launch.tasks), 0) for launch in step.launches]
     costs = [
         code.apply(Op.MAXIMUM, code.apply(Op.DIVIDE, code.size(launch.work), code.apply(Op.MAXIMUM, count, 1)), 1)
@@ -151,20 +198,43 @@ def _share_out(code: Assembler, step: Step, head: _Placed, records: Sequence[_Pl
     ]
     works = [code.apply(Op.MULTIPLY, cost, count) for cost, count in zip(costs, tasks, strict=True)]
     work = code.fold(Op.ADD, works, 0)
-    cheapest = code.fold(Op.MINIMUM, costs[1:], costs[0]) if costs else 1
-    unit = code.apply(Op.MAXIMUM, cheapest, code.ceil_divide(work, _MOST_UNITS))
-    units = [code.ceil_divide(part, unit) for part in works]
-    for record, count, own_units in zip(records, tasks, units, strict=True):
-        code.assign(record["tasks"], count)
-        code.assign(record["units"], own_units)
     all_tasks = code.fold(Op.ADD, tasks, 0)
     # The pool multiplies units by tasks, unchecked.
     code.emit(Op.MULTIPLY, all_tasks, 2 * _MOST_UNITS, Word(code.reserve(1)))
-    sharers = code.fold(Op.MINIMUM, [all_tasks, code.apply(Op.DIVIDE, work, WORK_PER_THREAD)], threads)
-    code.assign(head["units"], code.fold(Op.ADD, units, 0))
-    code.assign(head["least_run"], code.ceil_divide(WORK_PER_RUN, unit))
+    units: list[Term]
+    if step.has_streams:
+        pieces: Term = sum(not launch.follows for launch in step.launches)
+        unit, units = code.ceil_divide(work, pieces), [1] * len(tasks)
+    else:
+        cheapest = code.fold(Op.MINIMUM, costs[1:], costs[0]) if costs else 1
+        pieces, unit = all_tasks, code.apply(Op.MAXIMUM, cheapest, code.ceil_divide(work, _MOST_UNITS))
+        units = [code.ceil_divide(part, unit) for part in works]
+
+    first: Term = 0
+    passed: Term = 0
+    for launch, record, count, own_units in zip(step.launches, records, tasks, units, strict=True):
+        if not launch.follows:
+            first, passed = passed, code.apply(Op.ADD, own_units, passed)
+        code.assign(record["tasks"], count)
+        code.assign(record["first_unit"], first)
+        code.assign(record["units"], own_units)
+    sharers = code.fold(Op.MINIMUM, [pieces, code.apply(Op.DIVIDE, work, WORK_PER_THREAD)], threads)
+    code.assign(head["units"], passed)
+    code.assign(head["shortest_run"], code.ceil_divide(WORK_PER_RUN, unit))
+    code.assign(head["longest_run"], code.ceil_divide(_WORK_BETWEEN_CHECKS, unit))
     code.assign(head["threads"], sharers)
-    return code.apply(Op.MULTIPLY, work, code.apply(Op.MINIMUM, code.apply(Op.DIVIDE, sharers, 2), 1))
+    is_shared = code.apply(Op.MINIMUM, code.apply(Op.DIVIDE, sharers, 2), 1)
+    exact = code.apply(Op.MINIMUM, code.apply(Op.DIVIDE, passed, code.apply(Op.MAXIMUM, all_tasks, 1)), 1)
+    return _Sharing(work, code.apply(Op.MULTIPLY, work, is_shared), exact)
+
+
+def _compare_rows(code: Assembler, wait: Wait, record: _Placed, own: _Sharing, other: _Sharing) -> None:
+    if wait.rows:
+        # Footprints count tasks, and claims count units.
+        code.assign(record["by_rows"], code.apply(Op.MULTIPLY, own.exact, other.exact))
+        for side, footprint in zip(("own", "other"), wait.rows, strict=True):
+            for name, size in vars(footprint).items():
+                code.assign(record[f"{side}_{name}"], code.size(size))
 
 
 def _lay_out_arena(code: Assembler, plan: Plan, frame: _Placed, threads: int) -> list[Term]:

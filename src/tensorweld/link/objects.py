@@ -5,15 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import xxhash
 
 from tensorweld.backends.cpu import codegen
+from tensorweld.backends.cpu.footprints import footprints, preload
 from tensorweld.backends.cpu.microkernel import Tile, lower_tile
 from tensorweld.backends.cpu.scheduling import Scheduled, lower, schedule
 from tensorweld.ir.build_info import BuildInfo
 from tensorweld.ir.kernel import Kernel, format_kernel
 from tensorweld.ir.loop import Function
+from tensorweld.ir.plan import Footprint, Preload
+from tensorweld.ir.scalar import Buffer
 from tensorweld.ir.shapes import ShapeEnvironment
 from tensorweld.ir.symbolic import Size
 from tensorweld.ir.target import Target
@@ -31,6 +35,14 @@ class Code:
     scheduled: Scheduled
     scratch_bytes: Size
     packings: tuple[Code, ...]
+
+    @cached_property
+    def footprints(self) -> dict[Buffer, Footprint]:
+        return footprints(self.scheduled)
+
+    @cached_property
+    def preload(self) -> Preload | None:
+        return preload(self.scheduled)
 
 
 class Objects:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from tensorweld.fusion.cluster import under_reshapes
@@ -11,25 +10,32 @@ from tensorweld.ir.plan import ALIGNMENT, Launch, Place, Plan, Step, TensorType,
 from tensorweld.ir.shapes import ShapeEnvironment
 from tensorweld.ir.symbolic import Size, maximum, nonnegative, round_up
 from tensorweld.link.bindings import Bound, Data, Packed
+from tensorweld.link.options import LinkOptions
+from tensorweld.link.streams import fuse_streams
+from tensorweld.link.waits import Accesses, barriers, find_waits
 
 # A slot is not spent on a tensor this many times smaller, which would leave the next large one without.
 _MOST_WASTE = 4
 
 
-def make_plan(graph: Graph, steps: Sequence[Sequence[Bound]], shapes: ShapeEnvironment) -> tuple[Plan, list[Data]]:
-    """The plan, and what each of its weights must hold."""
+def make_plan(
+    graph: Graph, kernels: Sequence[Sequence[Bound]], shapes: ShapeEnvironment, options: LinkOptions
+) -> tuple[Plan, list[Data]]:
+    """The plan for steps of independent kernels, and what each of its weights must hold."""
+    if options.debug_sync_all:
+        kernels = [[kernel] for step in kernels for kernel in step]
+    streams = fuse_streams(kernels) if options.stream_fusion else [[[kernel] for kernel in step] for step in kernels]
+    steps = [[kernel for stream in step for kernel in stream] for step in streams]
+    followers = {kernel for step in streams for stream in step for kernel in stream[1:]}
+
     ends: dict[Node, Place] = {node: Place("input", k) for k, node in enumerate(graph.inputs)}
     ends |= {under_reshapes(node): Place("output", k) for k, node in enumerate(graph.outputs)}
     last_use = {data: number for number, step in enumerate(steps) for kernel in step for data in kernel.buffers}
     slots = _Slots(shapes)
     weights: list[Data] = []
     places: dict[Data, Place] = {}
-    writer: dict[Data, int] = {}
-    users: dict[Place, set[int]] = defaultdict(set)
-    planned = []
     for number, step in enumerate(steps):
         used = dict.fromkeys(data for kernel in step for data in kernel.buffers)
-        after = {writer[data] for data in used if data in writer}
         for data in (data for data in used if data not in places):
             if isinstance(data, Packed) or data.constant:
                 places[data] = Place("weight", len(weights))
@@ -38,13 +44,20 @@ def make_plan(graph: Graph, steps: Sequence[Sequence[Bound]], shapes: ShapeEnvir
                 places[data] = ends[data.node]
             else:
                 places[data] = Place("slot", slots.take(data.node.size * data.dtype.itemsize))
-                after |= users.pop(places[data], set())
-        writer.update((data, number) for kernel in step for data in kernel.writes)
-        for data in used:
-            users[places[data]].add(number)
-            if places[data].space == "slot" and last_use[data] == number:
-                slots.free.append(places[data].position)
-        planned.append(Step(tuple(_launch(kernel, places) for kernel in step), tuple(sorted(after))))
+        slots.free += [places[d].position for d in used if places[d].space == "slot" and last_use[d] == number]
+
+    if options.early_start:
+        waits = find_waits([_accesses(step, places) for step in steps], by_rows=options.early_start == 2)
+    else:
+        waits = list(barriers(len(steps)))
+    planned = [
+        Step(
+            tuple(_launch(kernel, places, follows=kernel in followers) for kernel in step),
+            own_waits,
+            step[0].code.preload if options.preload else None,
+        )
+        for step, own_waits in zip(steps, waits, strict=True)
+    ]
     plan = Plan(
         tuple(TensorType(node.op.name, node.dtype, node.shape) for node in graph.inputs if isinstance(node.op, Input)),
         tuple(TensorType(name, n.dtype, n.shape) for name, n in zip(graph.output_names, graph.outputs, strict=True)),
@@ -56,12 +69,20 @@ def make_plan(graph: Graph, steps: Sequence[Sequence[Bound]], shapes: ShapeEnvir
     return plan, weights
 
 
-def _launch(kernel: Bound, places: dict[Data, Place]) -> Launch:
-    code, scheduled = kernel.code, kernel.code.scheduled
-    buffers = tuple(places[data] for data in kernel.buffers)
-    return Launch(
-        code.name, buffers, scheduled.kernel.symbols, scheduled.tasks, code.scratch_bytes, scheduled.work, kernel.ops
+def _accesses(step: Sequence[Bound], places: dict[Data, Place]) -> Accesses:
+    first = step[0]
+    buffers = zip(first.code.scheduled.kernel.buffers, first.buffers, strict=True) if len(step) == 1 else ()
+    return Accesses(
+        frozenset(places[data] for kernel in step for data in kernel.reads),
+        frozenset(places[data] for kernel in step for data in kernel.writes),
+        {places[data]: first.code.footprints[buffer] for buffer, data in buffers if buffer in first.code.footprints},
     )
+
+
+def _launch(kernel: Bound, places: dict[Data, Place], *, follows: bool) -> Launch:
+    code, scheduled = kernel.code, kernel.code.scheduled
+    buffers, sizes = tuple(places[data] for data in kernel.buffers), scheduled.kernel.symbols
+    return Launch(code.name, buffers, sizes, scheduled.tasks, code.scratch_bytes, scheduled.work, kernel.ops, follows)
 
 
 class _Slots:

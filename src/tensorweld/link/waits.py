@@ -1,0 +1,57 @@
+"""What each step must wait for: the earlier ones that write what it uses, or use what it overwrites."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tensorweld.ir.plan import Footprint, Place, Wait
+
+# A step further back than this has nearly always finished, so that comparing rows with it would gain nothing.
+_ROW_WAIT_REACH = 2
+
+
+@dataclass(frozen=True)
+class Accesses:
+    """What one step touches. A place with a footprint is touched row by row, in the order of the tasks."""
+
+    reads: frozenset[Place]
+    writes: frozenset[Place]
+    footprints: Mapping[Place, Footprint]
+
+
+def find_waits(steps: Sequence[Accesses], *, by_rows: bool) -> list[tuple[Wait, ...]]:
+    """The waits of each step, without those that its other waits imply. Sets of steps are bit masks."""
+    writers: dict[Place, int] = defaultdict(int)
+    users: dict[Place, int] = defaultdict(int)
+    # For each step, those that are sure to have finished when any task of it starts.
+    finished: list[int] = []
+    found = []
+    for number, step in enumerate(steps):
+        hazards = {place: writers[place] for place in step.reads} | {place: users[place] for place in step.writes}
+        whole, partial = 0, []
+        for place, earlier in sorted(hazards.items(), key=lambda hazard: str(hazard[0])):
+            near = range(max(number - _ROW_WAIT_REACH, 0), number) if by_rows and place in step.footprints else ()
+            for other in near:
+                if earlier >> other & 1 and place in steps[other].footprints:
+                    earlier ^= 1 << other
+                    partial.append(Wait(other, (step.footprints[place], steps[other].footprints[place])))
+            whole |= earlier
+        waits, covered = [], 0
+        while remaining := whole & ~covered:
+            other = remaining.bit_length() - 1
+            waits.append(Wait(other))
+            covered |= finished[other] | 1 << other
+        found.append((*waits, *(wait for wait in dict.fromkeys(partial) if not covered >> wait.step & 1)))
+        finished.append(covered)
+        for place in step.reads | step.writes:
+            users[place] |= 1 << number
+        for place in step.writes:
+            writers[place] |= 1 << number
+    return found
+
+
+def barriers(count: int) -> Iterator[tuple[Wait, ...]]:
+    """Each step waits for all of the one before, and so for all earlier ones."""
+    return ((Wait(number - 1),) if number else () for number in range(count))
