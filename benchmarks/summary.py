@@ -40,23 +40,23 @@ def report(rows: Sequence[Row]) -> str:
     engines = [engine for engine in TITLES if any(engine in row.results for row in rows)]
     titles = [TITLES[engine] for engine in engines]
     parts = [
-        _table(
+        table(
             "Median milliseconds a call",
             [*titles, "Over the best peer"],
             {row.name: [*(_number(row.ms(e)) for e in engines), _ratio(row.speedup)] for row in rows},
         ),
         "\n".join(_means(rows)),
-        _table(
+        table(
             "Cold start: seconds from opening the model to the first answer, with empty caches",
             titles,
             {row.name: [_number(row.cold_s(engine)) for engine in engines] for row in rows},
         ),
-        _table(
+        table(
             "GB/s of inputs and outputs, beside a copy that moves as many bytes on as many threads",
             ["MB", "tensorweld", "Best peer", "Copy"],
             {row.name: _rates(row) for row in rows if "copy" in row.results},
         ),
-        _table(
+        table(
             "What each fusion gains: the time with it alone switched off, over the time with all on",
             ["Kernels", *(fusion.capitalize() for fusion in SWITCHES.values())],
             {
@@ -100,7 +100,7 @@ def _ratio(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}x"
 
 
-def _table(title: str, header: Sequence[str], rows: Mapping[str, Iterable[str]]) -> str:
-    lines = [f"### {title}", "", f"| Workload | {' | '.join(header)} |", "|---|" + "--:|" * len(header)]
+def table(title: str, header: Sequence[str], rows: Mapping[str, Iterable[str]], first: str = "Workload") -> str:
+    lines = [f"### {title}", "", f"| {first} | {' | '.join(header)} |", "|---|" + "--:|" * len(header)]
     lines += [f"| `{name}` | {' | '.join(cells)} |" for name, cells in rows.items()]
     return "\n".join(lines) if rows else ""

@@ -267,6 +267,13 @@ def lstm_32_steps() -> Built:
     return Fn(fn, gates), (torch.randn(32, 1, 64), torch.randn(1, 64), torch.randn(1, 64))
 
 
+@workload("launch")
+def twin_towers() -> Built:
+    """A recommender's score for one pair: two deep, narrow networks that meet only at the end."""
+    towers = [nn.Sequential(*(part for _ in range(12) for part in (nn.Linear(96, 96), nn.Tanh()))) for _ in range(2)]
+    return Fn(lambda user, item: (towers[0](user) * towers[1](item)).sum(-1), *towers), tuple(torch.randn(2, 1, 96))
+
+
 # Whole models, with their published weights unless said otherwise.
 
 

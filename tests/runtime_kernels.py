@@ -88,9 +88,30 @@ def meet(builder, task, scratch, arrivals, source, result, size):
     builder.store(builder.offset(result, task, FLOAT32), value * 0.5)
 
 
+def _spin_until_set(builder, word, patience):
+    """Gives whether the word was set in time."""
+    with builder.loop(0, patience):
+        builder.break_if(builder.atomic_load(word).not_equal(0))
+        builder.pause()
+    return builder.atomic_load(word).not_equal(0)
+
+
+@_kernel(3)
+def hold_last(builder, task, scratch, result, watched, size):
+    """Its last task waits for the first word of `watched`, and fails if that takes too long."""
+    with builder.when(task.equal(builder.address(size) - 1)):
+        builder.leave_if(~_spin_until_set(builder, watched, 30_000_000), 1)
+
+
+@_kernel(1)
+def dawdle(builder, task, scratch, flag):
+    """Slow until the flag is set. Its last task fails if it never was."""
+    builder.leave_if(~_spin_until_set(builder, flag, 10_000) & task.equal(10**5 - 1), 1)
+
+
 @cache
 def library():
-    kernels = [increment, reverse, write_size, count, gather, trace_scratch, meet]
+    kernels = [increment, reverse, write_size, count, gather, trace_scratch, meet, hold_last, dawdle]
     return Library([object_code(kernels, host_target())], [kernel.name for kernel in kernels])
 
 

@@ -88,7 +88,7 @@ def check(name, dtype, function, operands):
 
 
 def exact_primitives(dtype):
-    inexact = IN_FLOAT64 if dtype in FLOATS else ()
+    inexact = (*IN_FLOAT64, "normal_cdf") if dtype in FLOATS else ()
     return [name for name, kind in ELEMENTWISE.items() if dtype in kind.accepts and name not in ("cast", *inexact)]
 
 

@@ -116,3 +116,14 @@ def test_avx512_instruction_count(name, budget):
     # A move with no mask takes no arithmetic unit.
     work = [line for line in text.splitlines() if "%zmm" in line and not re.fullmatch(r"\s*v(mov|broad)[^{]*", line)]
     assert 4 * 8 <= len(work) <= 4 * budget
+
+
+@every_level
+@both_widths
+def test_normal_cdf(dtype, target):
+    x = np.concatenate([np.linspace(-15, 15, 200_001), special_values(dtype)]).astype(dtype)
+    found = compiled("normal_cdf", dtype, target)(x)
+    expected = np.vectorize(math.erfc)(x.astype(float) * -math.sqrt(0.5)) / 2
+    np.testing.assert_allclose(found, expected, rtol=0, atol=2 * np.finfo(dtype).eps)
+    assert not ((found < 0) | (found > 1)).any()
+    assert found[abs(x) >= 12].tolist() == (x[abs(x) >= 12] > 0).tolist()

@@ -10,6 +10,7 @@ import tensorweld
 from tensorweld.backends.cpu import codegen
 from tensorweld.backends.cpu.targets import NEON, runnable_levels
 from tensorweld.flags import Flags
+from tensorweld.link.options import LinkOptions
 from tensorweld.pipeline import run_passes
 
 TYPES = {1: np.float32, 2: np.uint8, 7: np.int64, 9: np.bool_, 10: np.float16, 11: np.float64}
@@ -111,7 +112,7 @@ def test_the_answer_is_right(case, level, monkeypatch):
 
 @pytest.mark.parametrize("case", CASES)
 def test_neon_code_calls_nothing_but_our_own(case):
-    objects = run_passes(*import_graph(CASES[case][1]), Flags(), NEON).objects
+    objects = run_passes(*import_graph(CASES[case][1]), Flags(), LinkOptions(), NEON).objects
     assert objects.code
     assert {name for code in objects.code.values() for name in undefined_symbols(code)} <= set(objects.code)
 

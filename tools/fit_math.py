@@ -193,6 +193,30 @@ def saturating() -> dict[str, object]:
     }
 
 
+def normal_tail() -> dict[str, object]:
+    def tail(size: mpf) -> mpf:
+        return mpmath.ncdf(-size)
+
+    # Down to the floor the error is absolute, and below it relative.
+    floor = mpf(1e-4)
+    slope = fit(
+        "normal tail",
+        "float32",
+        lambda a: (mpmath.log(tail(a), 2) + 1) / a,
+        lambda a: a * max(tail(a), floor),
+        0,
+        5.5,
+        7,
+    )
+    terms = (-1.0, *slope)
+    return {
+        "NORMAL_TAIL": terms,
+        # Here the exponent is that of a float32 zero.
+        "NORMAL_TAIL_LIMIT": rounded(mpmath.findroot(lambda a: mpmath.polyval(terms[::-1], a) + 127, 11), 24),
+        "EXP2": fit("exp2", "float32", lambda r: (2**r - 1) / r, lambda r: r / 2**r, -0.501, 0.501, 4),
+    }
+
+
 def trigonometric() -> dict[str, object]:
     def series(square: mpf) -> mpf:
         return (mpmath.sinc(mpmath.sqrt(square)) - 1) / square
@@ -227,7 +251,7 @@ def literal(value: object, indent: str = "") -> str:
 
 
 def main() -> None:
-    constants = exponential() | logarithm() | saturating() | trigonometric()
+    constants = exponential() | logarithm() | saturating() | normal_tail() | trigonometric()
     header = '"""Written by tools/fit_math.py; change that, not this. Polynomials start at their lowest power."""'
     lines = [f"{name} = {literal(value)}" for name, value in constants.items()]
     OUTPUT.write_text("\n".join([header, "", "# fmt: off", *lines, ""]))

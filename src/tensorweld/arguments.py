@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
-from typing import TypeVar
+from operator import itemgetter
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -44,6 +45,14 @@ def in_order(model: str, names: Sequence[str], positional: Sequence[T], named: M
     if missing := [name for name in names if name not in given]:
         raise InputNameError(f"{model} was not given {listed(missing)}; pass all of its inputs: {listed(names)}.")
     return [given[name] for name in names]
+
+
+def getter(names: Sequence[str]) -> Callable[[Mapping[str, Any]], Sequence[Any]]:
+    """The quickest function from a mapping to its values under these names."""
+    if len(names) == 1:
+        (name,) = names
+        return lambda named: (named[name],)
+    return itemgetter(*names) if names else lambda _: ()
 
 
 def checked_input(model: str, declared: TensorType, argument: object) -> Array:

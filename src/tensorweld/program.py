@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import ModelProto
 
-from tensorweld.arguments import checked_input, checked_outputs, in_order, listed, overlap, separately_allocated
+from tensorweld.arguments import checked_input, checked_outputs, getter, in_order, listed, overlap, separately_allocated
 from tensorweld.backends.cpu.targets import current_target
 from tensorweld.errors import CompileError, InputTypeError, OptionError, ShapeError, UnsupportedError
 from tensorweld.flags import resolve_flags
@@ -93,6 +93,7 @@ class Program:
         self._model = model
         self._inputs = tuple(model.inputs if inputs is None else inputs)
         self._names = tuple(tensor.name for tensor in self._inputs)
+        self._by_name = getter(self._names)
         self._flags = resolve_flags(flags)
         self._target = current_target()
         self._threads = None if threads is None else int(threads)
@@ -164,11 +165,20 @@ class Program:
         return self._variants[0]
 
     def _call(self, positional: Sequence[Any], named: Mapping[str, Any], out: Any = None) -> tuple[Array, ...]:
+        if out is None and not positional and len(named) == len(self._names):
+            try:
+                arguments = self._by_name(named)
+            except KeyError:
+                pass
+            else:
+                if (outputs := self._run(arguments)) is not None:
+                    return outputs
         name = self._model.name
-        if not positional and len(named) == len(self._names) and all(map(named.__contains__, self._names)):
-            arguments = list(map(named.__getitem__, self._names))
-        else:
-            arguments = in_order(name, self._names, positional, named)
+        arguments = (
+            positional
+            if len(positional) == len(self._names) and not named
+            else in_order(name, self._names, positional, named)
+        )
         if isinstance(out, np.ndarray):
             out = (out,)
         apart = out is None or (isinstance(out, list | tuple) and separately_allocated([*out, *arguments]))

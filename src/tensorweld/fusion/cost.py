@@ -18,6 +18,7 @@ SYNCHRONISATION = 600.0
 KERNEL_OPERATIONS = 160
 # A kernel whose rows are tasks needs this many for the threads, unless it is too small for threads anyway.
 _ENOUGH_ROWS = 8
+_COLUMNS_PER_TASK = 32
 _TOO_SMALL_TO_SHARE = 1 << 16
 
 
@@ -31,8 +32,9 @@ def computing(operations: float) -> float:
     return operations / _ELEMENTS_PER_CYCLE
 
 
-def rows_keep_threads_busy(rows: int, elements: int) -> bool:
-    return rows >= _ENOUGH_ROWS or elements <= _TOO_SMALL_TO_SHARE
+def rows_keep_threads_busy(rows: int, elements: int, *, interleaved: bool) -> bool:
+    """`interleaved` rows are really columns, of which a task takes whole cache lines."""
+    return rows >= _ENOUGH_ROWS * (_COLUMNS_PER_TASK if interleaved else 1) or elements <= _TOO_SMALL_TO_SHARE
 
 
 @dataclass(frozen=True)

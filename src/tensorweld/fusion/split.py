@@ -156,7 +156,8 @@ class _Splitter:
             return None if rows == group.rows else "the kernel that reads it reduces over other axes"
         if not broadcast:
             return None
-        if not rows_keep_threads_busy(self.costs.elements(node), self.costs.elements(group.root)):
+        elements, interleaved = self.costs.elements, not rows.isdisjoint(group.axes[-1:])
+        if not rows_keep_threads_busy(elements(node), elements(group.root), interleaved=interleaved):
             return "one kernel would have too few rows to keep the threads busy"
         return None
 

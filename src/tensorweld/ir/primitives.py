@@ -38,6 +38,7 @@ ELEMENTWISE = {
     "log1p": Primitive(1, FLOATS, 24),
     "tanh": Primitive(1, FLOATS, 20),
     "erf": Primitive(1, FLOATS, 16),
+    "normal_cdf": Primitive(1, FLOATS, 16),
     "sigmoid": Primitive(1, FLOATS, 24),
     "sin": Primitive(1, FLOATS, 30),
     "cos": Primitive(1, FLOATS, 30),

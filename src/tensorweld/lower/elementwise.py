@@ -56,6 +56,7 @@ _FOR_FLOATS: dict[str, Callable[..., Value]] = {
     "log1p": logarithm.log1p,
     "tanh": saturating.tanh,
     "erf": saturating.erf,
+    "normal_cdf": saturating.normal_cdf,
     "sin": trigonometric.sin,
     "cos": trigonometric.cos,
     "div": division.divide,

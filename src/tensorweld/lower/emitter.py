@@ -11,12 +11,14 @@ from tensorweld.ir.dtypes import BOOL, INT32, INT64, SIGNED, UINT64, DType, comp
 from tensorweld.ir.kernel import Store
 from tensorweld.ir.loop import Type
 from tensorweld.ir.loop_builder import Value
-from tensorweld.ir.scalar import Apply, Choose, IndexValue, Literal, Load, Lookup, Scalar
+from tensorweld.ir.plan import ALIGNMENT
+from tensorweld.ir.scalar import Apply, Choose, IndexValue, Literal, Load, Lookup, Reduction, Scalar
 from tensorweld.ir.symbolic import Axis, Size, axes_of, divides, nonnegative, stride_of, terms_of
 from tensorweld.lower import elementwise
 from tensorweld.lower.conversions import from_storage, storage_type, to_storage
 from tensorweld.lower.frame import Frame
 from tensorweld.lower.indices import IndexEmitter
+from tensorweld.lower.math.exponential import decaying_exp
 
 # Up to this stride, loading everything and picking lanes beats a gather.
 SHUFFLED_STRIDE = 8
@@ -30,6 +32,14 @@ def lane_stride(offset: Size, axis: Axis) -> int | None:
     """The distance between the elements of neighbouring lanes, if it is a known number."""
     stride = stride_of(offset, axis)
     return stride if isinstance(stride, int) else None
+
+
+def _never_positive(scalar: Scalar) -> bool:
+    """Whether it is a value less the maximum of all such values, as in a softmax."""
+    if not isinstance(scalar, Apply) or scalar.name != "sub":
+        return False
+    value, peak = scalar.operands
+    return isinstance(peak, Reduction) and peak.name == "max" and peak.operands == (value,)
 
 
 class Emitter(IndexEmitter):
@@ -71,6 +81,8 @@ class Emitter(IndexEmitter):
                 return self.builder.constant(scalar.value, held)
             case IndexValue():
                 return self.lanes(scalar.sizes[0]).convert(INT64)
+            case Apply(name="cast", operands=(IndexValue(sizes=(size,)),)) if scalar.dtype == INT32:
+                return self.lanes(size).convert(INT32)
             case Load():
                 return from_storage(self._load(scalar), scalar.dtype)
             case Choose():
@@ -83,6 +95,8 @@ class Emitter(IndexEmitter):
         values = [value.spread(lanes) for value in values]
         if scalar.name == "multiply_add":
             return self.builder.apply("multiply_add", *values)
+        if scalar.name == "exp" and _never_positive(scalar.operands[0]):
+            return decaying_exp(values[0])
         return elementwise.apply(scalar.name, values, scalar.operands[-1].dtype, scalar.dtype)
 
     def _choose(self, scalar: Choose) -> Value:
@@ -144,6 +158,12 @@ class Emitter(IndexEmitter):
         start = offset - phase + min(stride, 0) * (self.width - 1)
         wide = builder.load(self.address(pointer, start, dtype), Type(dtype, self.width * step), mask, unchanging=True)
         return builder.shuffle(wide, wide, [lane * step + phase for lane in order])
+
+    def prefetch(self, load: Load) -> None:
+        """Ask for the lines of a load that is contiguous along the vector axis. It may lie anywhere."""
+        address = self.address(self.frame.pointers[load.buffer], load.offset, storage_type(load.dtype))
+        for start in range(0, self.width * load.dtype.itemsize, ALIGNMENT):
+            self.builder.prefetch(self.builder.offset(address, start), level=2)
 
     def _addresses(self, pointer: Value, offset: Size, dtype: DType) -> Value:
         assert self.vector is not None

@@ -85,23 +85,28 @@ def traverse(
         yield from vectors(row, traversal, spans.get(axis) or whole(row, axis), roots)
 
 
-def vectors(emitter: Emitter, traversal: Traversal, span: Span, roots: Sequence[Scalar]) -> Iterator[Emitter]:
-    """The vector loop, cut where a concatenation or a padding changes sides so that no piece needs to ask."""
+def vectors(
+    emitter: Emitter, traversal: Traversal, span: Span, roots: Sequence[Scalar], *, once: bool = False
+) -> Iterator[Emitter]:
+    """The vector loop, cut where a concatenation or a padding changes sides so that no piece needs to ask.
+
+    Unless the body must see each element `once`, the last vector may overlap the one before.
+    """
     axis, builder = traversal.order[-1], emitter.builder
     pieces = _pieces(axis, roots, traversal.lanes)
     if len(pieces) == 1:
-        yield from _steps(emitter, traversal, span)
+        yield from _steps(emitter, traversal, span, once)
         return
     for start, stop, assumed in pieces:
         inner = emitter.nested()
         inner.assumed = emitter.assumed | assumed
         piece = span_between(emitter, start, stop)
         if span.start.known == 0 and span.stop.instruction is emitter.index(axis.extent).instruction:
-            yield from _steps(inner, traversal, piece)
+            yield from _steps(inner, traversal, piece, once)
             continue
         first, last = builder.apply("max", piece.start, span.start), builder.apply("min", piece.stop, span.stop)
         with builder.when(first < last):
-            yield from _steps(inner, traversal, Span(first, last, 1, piece.limit))
+            yield from _steps(inner, traversal, Span(first, last, 1, piece.limit), once)
 
 
 def _pieces(axis: Axis, roots: Sequence[Scalar], lanes: int) -> list[tuple[Size, Size, dict[Size, bool]]]:
@@ -125,11 +130,9 @@ def _pieces(axis: Axis, roots: Sequence[Scalar], lanes: int) -> list[tuple[Size,
     ]
 
 
-def _steps(emitter: Emitter, traversal: Traversal, span: Span) -> Iterator[Emitter]:
+def _steps(emitter: Emitter, traversal: Traversal, span: Span, once: bool) -> Iterator[Emitter]:
     builder, axis, lanes = emitter.builder, traversal.order[-1], traversal.lanes
-    width = lanes * traversal.unroll
-    while width > lanes and span.limit is not None and span.limit < width:
-        width //= 2
+    width = lanes * (traversal.unroll if span.limit is None else max(min(traversal.unroll, span.limit // lanes), 1))
 
     def body(start: Value, width: int, active: Value | None) -> Emitter:
         inner = emitter.at(axis, start)
@@ -154,11 +157,19 @@ def _steps(emitter: Emitter, traversal: Traversal, span: Span) -> Iterator[Emitt
         return
     count = span.count if span.count is not None else None if span.limit is None or span.limit >= width else -1
     if count is None:
-        bulk_count, rest_count, middle = None, None, span.stop - ((span.stop - span.start) & (width - 1))
+        bulk_count, rest_count, middle = None, None, span.stop - (span.stop - span.start) % width
     elif count < 0:
         bulk_count, rest_count, middle = 0, None, span.start
     else:
         bulk_count, rest_count = count - count % width, count % width
         middle = span.start + bulk_count
     yield from loop(span.start, middle, width, bulk_count, masked=False)
-    yield from loop(middle, span.stop, lanes, rest_count, masked=span.multiple % lanes != 0)
+    if rest_count and rest_count % lanes and count and count > lanes and not (once or builder.target.has_avx512):
+        # Here a masked store takes as long as a dozen plain ones.
+        whole_vectors = rest_count - rest_count % lanes
+        yield from loop(middle, span.stop, whole_vectors, whole_vectors, masked=False)
+        yield body(span.stop - lanes, lanes, None)
+        return
+    # A tail of known length is one step, so that its registers overlap their latencies too.
+    tail_width = lanes * math.ceil((rest_count or 1) / lanes)
+    yield from loop(middle, span.stop, tail_width, rest_count, masked=span.multiple % lanes != 0)

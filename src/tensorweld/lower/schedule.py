@@ -31,6 +31,8 @@ class NestSchedule:
 
     A task takes `blocks` steps of each axis of `outer`. Either `outer` has the vector axis, or `stages` may.
     `keep_rows` holds a costly value that two stages need in scratch. `streaming` writes past the caches.
+    With a `row_group` above 1, each stage runs for that many rows before the next one does.
+    With `prefetch`, the costliest stage fetches the rows that the others touch next.
     """
 
     outer: Traversal
@@ -38,6 +40,8 @@ class NestSchedule:
     stages: tuple[Traversal, ...] = ()
     keep_rows: bool = False
     streaming: bool = False
+    row_group: int = 1
+    prefetch: bool = False
 
     @property
     def family(self) -> str:

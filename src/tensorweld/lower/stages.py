@@ -38,6 +38,17 @@ def body_of(roots: Sequence[Scalar]) -> list[Scalar]:
     return walk(roots, lambda scalar: () if isinstance(scalar, Reduction) else scalar.children)
 
 
+def row_values(stage: Stage) -> list[Scalar]:
+    """What its body takes from earlier stages: the outermost expressions of their results that it does not vary."""
+
+    def is_fixed(scalar: Scalar) -> bool:
+        return scalar.axes.isdisjoint(stage.axes)
+
+    # The arms of a choice may not be safe to read outside it.
+    border = walk(stage.roots, lambda scalar: () if is_fixed(scalar) or isinstance(scalar, Choose) else scalar.children)
+    return [s for s in border if is_fixed(s) and any(isinstance(part, Reduction) for part in body_of([s]))]
+
+
 def operations(scalar: Scalar) -> int:
     """The vector instructions of that expression alone."""
     if isinstance(scalar, Apply) and scalar.name in ELEMENTWISE:

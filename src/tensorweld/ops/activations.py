@@ -48,8 +48,7 @@ def celu(builder: GraphBuilder, x: Node, *, alpha: float) -> Node:
 @widened
 def gelu(builder: GraphBuilder, x: Node, *, approximate: str) -> Node:
     if approximate == "none":
-        rise = builder.apply("erf", builder.apply("mul", x, math.sqrt(0.5)))
-        return builder.apply("mul", builder.apply("mul", x, 0.5), builder.apply("add", rise, 1))
+        return builder.apply("mul", x, builder.apply("normal_cdf", x))
     # (1 + tanh(z)) / 2 is sigmoid(2 * z), which does not cancel.
     slope = 2 * math.sqrt(2 / math.pi)
     factor = builder.apply("add", builder.apply("mul", square(builder, x), slope * 0.044715), slope)
@@ -94,7 +93,10 @@ def softsign(builder: GraphBuilder, x: Node) -> Node:
 
 @widened
 def mish(builder: GraphBuilder, x: Node) -> Node:
-    return builder.apply("mul", x, builder.apply("tanh", softplus(builder, x)))
+    """tanh(log(1 + e)) is n / (n + 2) with n = e * (e + 2). From x = 20 on that is 1, in float64 too."""
+    growth = builder.apply("exp", builder.apply("min", x, 20))
+    rise = builder.apply("mul", growth, builder.apply("add", growth, 2))
+    return builder.apply("mul", x, builder.apply("div", rise, builder.apply("add", rise, 2)))
 
 
 @widened

@@ -265,6 +265,7 @@ _ELEMENTWISE: dict[str, Any] = {
     "log1p": _in_float64(np.log1p),
     "tanh": _in_float64(np.tanh),
     "erf": _erf,
+    "normal_cdf": lambda x: (1 + _erf(x.astype(np.float64) * math.sqrt(0.5))) / 2,
     "sigmoid": _in_float64(_sigmoid),
     "sin": _in_float64(np.sin),
     "cos": _in_float64(np.cos),

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from tensorweld.ir import dtypes
 from tensorweld.ir.builder import GraphBuilder
-from tensorweld.ir.dtypes import FLOAT64, FLOATS, INT64
+from tensorweld.ir.dtypes import FLOAT64, FLOATS, INT32, INT64
 from tensorweld.ir.graph import Node
 from tensorweld.ir.symbolic import product
 from tensorweld.ops.arithmetic import is_nan, power, square
@@ -91,6 +91,9 @@ def position_of_extreme(builder: GraphBuilder, x: Node, *, name: str, axis: int,
     axis = builder.axis(axis, x.rank)
     require(builder, x.shape[axis] != 0, f"axis {axis} has no elements to choose from")
     found = is_extreme(builder, x, builder.reduce(name, x, [axis]))
-    places = builder.apply("select", found, positions(builder, x.shape, axis), -1 if last else dtypes.highest(INT64))
-    result = builder.reduce("max" if last else "min", places, [axis])
+    # Vectors compare int32 several times as fast as int64.
+    dtype = INT32 if builder.shapes.at_least((1 << 31) - 1, x.shape[axis]) else INT64
+    places = builder.cast(positions(builder, x.shape, axis), dtype)
+    places = builder.apply("select", found, places, -1 if last else dtypes.highest(dtype))
+    result = builder.cast(builder.reduce("max" if last else "min", places, [axis]), INT64)
     return result if keepdims else drop_axes(builder, result, [axis])

@@ -19,7 +19,7 @@ from tensorweld.passes.rewrite import rewrite
 SMALL_SIZE = 4096
 
 # Compiled code approximates these in its own way, and a value must not depend on who computed it.
-_APPROXIMATED = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos", "pow"})
+_APPROXIMATED = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "normal_cdf", "sigmoid", "sin", "cos", "pow"})
 
 
 def fold_constants(graph: Graph, builder: GraphBuilder, flags: Flags) -> Graph:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorweld.backends.cpu.traversals import Body
+from tensorweld.ir.dtypes import FLOAT32
 from tensorweld.ir.kernel import Kernel
 from tensorweld.ir.shapes import ShapeEnvironment
 from tensorweld.ir.symbolic import Axis, Size, product, round_up
@@ -22,9 +23,11 @@ _LARGEST_WINDOW = 49
 # Cycles.
 _JOINING_LANES = 12
 _TASK = 4000
-# Rows this short are done several at a time, because each spends most of its time waiting for its own results.
-_SHORT_ROW = 512
+# Rows this short go in groups, because each would spend most of its time waiting for its own results.
+_SHORT_ROW_VECTORS = 32
 _KEPT_ROW = 1 << 13
+# Kernels that move less than this mostly find their rows in L2.
+_PREFETCHED_BYTES = 1 << 20
 # Kernels that move more than this cannot leave their results in the last cache.
 _STREAMING_BYTES = 32 << 20
 
@@ -47,21 +50,21 @@ def schedule_nest(
     )
     row = _row(best.kernel, shapes)
     row_elements, by_rows = shapes.hint(row), bool(best.stages) and best.outer.vector is None
-    if by_rows and best.kernel.axes and row_elements <= _SHORT_ROW and _operations(best.kernel) <= 64:
-        axis = best.outer.order[-1]
-        if shapes.hint(axis.extent) >= 8:
-            paired = unroll_outer(best.kernel, axis, 2)
-            best = [*_options(paired, shapes, target, repacked)][-1]
+    lanes = target.lanes(FLOAT32)
+    grouped = by_rows and best.kernel.axes and row_elements <= _SHORT_ROW_VECTORS * lanes
+    row_group = lanes if grouped and shapes.hint(best.outer.order[-1].extent) >= 4 else 1
     kernel = best.kernel
     elements = product(axis.extent for axis in kernel.axes) * row
     work = elements * max(1, round(64 * best.cycles / max(shapes.hint(elements), 1))) // 64
     traffic = sum(shapes.hint(buffer.size) * buffer.dtype.itemsize for buffer in kernel.buffers)
     schedule = NestSchedule(
         best.outer,
-        _blocks(best, shapes),
+        _blocks(best, shapes, row_group),
         best.stages,
         keep_rows=by_rows and row_elements <= _KEPT_ROW * 8,
         streaming=traffic > _STREAMING_BYTES and target.is_x86,
+        row_group=row_group,
+        prefetch=by_rows and bool(kernel.axes) and row_elements <= _KEPT_ROW and traffic > _PREFETCHED_BYTES,
     )
     return kernel, schedule, work
 
@@ -123,7 +126,7 @@ def _options(kernel: Kernel, shapes: ShapeEnvironment, target: Target, repacked:
     yield _Option(count(kernel.axes) * each, kernel, Traversal(kernel.axes), tuple(way for _, way in chosen))
 
 
-def _blocks(option: _Option, shapes: ShapeEnvironment) -> tuple[int, ...]:
+def _blocks(option: _Option, shapes: ShapeEnvironment, row_group: int) -> tuple[int, ...]:
     """Tasks of about equal cost, grown from the innermost axis out."""
     outer = option.outer
     extents = [max(shapes.hint(axis.extent), 1) for axis in outer.order]
@@ -131,8 +134,15 @@ def _blocks(option: _Option, shapes: ShapeEnvironment) -> tuple[int, ...]:
     blocks: list[int] = []
     for axis, extent in zip(reversed(outer.order), reversed(extents), strict=True):
         least = (
-            outer.lanes * outer.unroll if not blocks else outer.lanes if outer.transposed and len(blocks) == 1 else 1
+            outer.lanes * outer.unroll * row_group
+            if not blocks
+            else outer.lanes
+            if outer.transposed and len(blocks) == 1
+            else 1
         )
+        if not blocks and option.stages and outer.vector and extent <= 2 * least:
+            # Tasks that split so narrow a row would each read most of its cache lines.
+            least *= 2
         wanted = max(int(budget / (outer.lanes if outer.transposed and not blocks else 1)), 1)
         if isinstance(axis.extent, int):
             # Equal blocks, so that the last task is no sliver.

@@ -73,10 +73,10 @@ class Body:
         return list(axes)
 
     def vectorised(self, order: Sequence[Axis], axis: Axis) -> Traversal:
-        """Independent registers hide the latency of a long chain, until they spill."""
+        """Independent registers hide the latency of a long chain, which narrow vectors need even when they spill."""
         cost = sum(operations(scalar) for scalar in self.scalars if axis in scalar.axes)
-        roomy = self.target.vector_registers >= 32
-        unroll = 4 if cost <= (48 if roomy else 8) else 2 if cost <= (200 if roomy else 40) else 1
+        fourfold, twofold = (48, 200) if self.target.vector_bytes == 64 else (200, 400)
+        unroll = 4 if cost <= fourfold else 2 if cost <= twofold else 1
         return Traversal((*(other for other in order if other != axis), axis), self.lanes, unroll)
 
     def options(

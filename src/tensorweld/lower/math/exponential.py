@@ -34,6 +34,11 @@ def exp(x: Value) -> Value:
     return x.builder.select(x < _LOWEST_NORMAL_ARGUMENT, 0.0, _tabulated(x, 1))
 
 
+def decaying_exp(x: Value) -> Value:
+    """The same bits as `exp`, in fewer steps, for an argument that is never above 0."""
+    return exp(x) if _has_tables(x) else moderate_exp(at_least(x, -format_of(x).bias * _LN2))
+
+
 def exp_of_sum(x: Value, correction: Value | None, terms: Sequence[float]) -> Value:
     """exp(x + correction), where the correction is tiny. `terms` approximate (exp(r) - 1) / r."""
     remainder, shifted = _reduce(_clamp(x))
@@ -46,6 +51,13 @@ def moderate_exp(x: Value) -> Value:
     """exp of an argument that `_clamp` would leave alone. It overflows up to half a doubling too early."""
     remainder, shifted = _reduce(x)
     return polynomial(remainder, (1.0, *coefficients.EXP[x.dtype.name])) * _power(shifted)
+
+
+def moderate_exp2(x: Value) -> Value:
+    """2 ** x for a float32 from -127, which gives 0, to 127."""
+    shifter = format_of(x).shifter + format_of(x).bias
+    shifted = x + shifter
+    return polynomial(x - (shifted - shifter), (1.0, *coefficients.EXP2)) * _power(shifted)
 
 
 def expm1(x: Value) -> Value:

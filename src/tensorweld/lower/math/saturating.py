@@ -1,16 +1,17 @@
-"""erf and tanh: odd functions that reach exactly 1.
+"""erf, the normal distribution and tanh: functions that reach exactly 1.
 
 Where a register can serve as a table, each lane looks up the polynomial for its own piece of the range.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tensorweld.ir.dtypes import FLOAT32
 from tensorweld.ir.loop_builder import Value
 from tensorweld.lower.math import coefficients
-from tensorweld.lower.math.exponential import moderate_exp, moderate_expm1
+from tensorweld.lower.math.exponential import moderate_exp, moderate_exp2, moderate_expm1
 from tensorweld.lower.math.floats import at_most, bits_of, copysign, format_of, lookup, multiply_add, polynomial
 
 
@@ -27,6 +28,15 @@ def erf(x: Value) -> Value:
     small = multiply_add(size, polynomial(size * size, coefficients.ERF_BELOW_ONE[x.dtype.name]), size)
     large = 1.0 - moderate_exp(polynomial(size - 1.0, coefficients.LOG_ERFC[x.dtype.name]))
     return copysign(builder.select(size < 1.0, small, large), x)
+
+
+def normal_cdf(x: Value) -> Value:
+    """Within 2 ** -22, absolute."""
+    if x.dtype != FLOAT32 or x.builder.target.has_avx512:
+        return multiply_add(erf(x * math.sqrt(0.5)), 0.5, 0.5)
+    # Without large tables, the logarithm of the tail takes half the instructions of erf.
+    tail = moderate_exp2(polynomial(at_most(abs(x), coefficients.NORMAL_TAIL_LIMIT), coefficients.NORMAL_TAIL))
+    return x.builder.select(bits_of(x) < 0, tail, 1.0 - tail)
 
 
 def tanh(x: Value) -> Value:
