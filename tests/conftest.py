@@ -3,6 +3,8 @@ import tempfile
 
 import pytest
 
+from tensorweld.runtime.threads import resolve_threads
+
 
 def pytest_configure(config):
     """From collection on, tests neither see the user's settings nor touch the user's kernel cache."""
@@ -12,6 +14,8 @@ def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith("TENSORWELD_")]:
         patch.delenv(name)
     patch.setenv("TENSORWELD_CACHE_DIR", cache.name)
+    # A test that asks for 7 threads gets them on 2 cores too.
+    patch.setattr("tensorweld.link.driver.team_size", resolve_threads)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Small kernels, built by hand, and plans around them, for the tests of the runtime."""
 
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 
@@ -10,11 +11,13 @@ from tensorweld.ir.dtypes import FLOAT32, INT64
 from tensorweld.ir.loop import INDEX, POINTER, Type
 from tensorweld.ir.plan import Launch, Place, Plan, Step, TensorType
 from tensorweld.ir.symbolic import Symbol, round_up
+from tensorweld.link import driver
 from tensorweld.link.driver import Executable
 from tensorweld.link.driver_builder import C_INT, SystemBuilder
 from tensorweld.link.options import LinkOptions
 from tensorweld.link.waits import barriers
 from tensorweld.runtime.loader import Library
+from tensorweld.runtime.threads import resolve_threads
 
 N = Symbol("n")
 # Enough work to wake every worker.
@@ -135,7 +138,9 @@ def plan_of(inputs, outputs, launches, slots=(), guards=()):
 
 
 def executable(plan, weights=(), threads=2, super_kernel=True):
-    return Executable(plan, library(), weights, threads=threads, options=LinkOptions(whole=super_kernel))
+    """It has that many threads however few cores there are."""
+    with patch.object(driver, "team_size", resolve_threads):
+        return Executable(plan, library(), weights, threads=threads, options=LinkOptions(whole=super_kernel))
 
 
 def chain(steps, work=HEAVY):

@@ -138,7 +138,7 @@ def test_an_older_back_end_is_linked_differently_and_gives_the_same_bits(report,
         f"{t}1 = MatMul({t}0, w) {t}2 = MatMul({t}1, w) {t}3 = MatMul({t}2, w) {t}4 = MatMul({t}3, w)" for t in "ab"
     )
     graph = f"""(float[4,64] a0, float[4,64] b0, float[2000,64] c) => (a4, b4, y) {{
-        {towers} m = MatMul(c, w) y = Softmax(m) }}"""
+        {towers} m = MatMul(c, w) s = Softmax(m) y = MatMul(s, w) }}"""
     model, feeds = parse(graph, w=floats(64, 64) / 8), [floats(4, 64), floats(4, 64, seed=1), floats(2000, 64)]
     plans, answers = [], set()
     for versions in (FEATURE_VERSIONS, {"early-start": 1, "stream-fusion": 1}, {}):

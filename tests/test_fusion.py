@@ -269,3 +269,16 @@ def test_equal_layers_compile_once():
     names = [kernel.name for kernel in checked(model).kernels]
     assert len(names) == 6
     assert len(set(names)) == 1
+
+
+def test_the_steps_of_an_unrolled_recurrence_compile_once():
+    step = """x{0} = Gather(xs, at{0})  p{0} = MatMul(h{0}, w)  g{0} = Add(p{0}, x{0})  s{0} = Sigmoid(g{0})
+        t{0} = Tanh(g{0})  k{0} = Mul(s{0}, c{0})  c{1} = Add(k{0}, t{0})  h{1} = Tanh(c{1}) """
+    body = "".join(step.format(k, k + 1) for k in range(16))
+    places = {f"at{k}": k for k in range(16)}
+    model = parse(
+        f"(float[16,1,32] xs, float[1,32] h0, float[1,32] c0) => (h16) {{ {body} }}", w=floats(32, 32) / 6, **places
+    )
+    names = [kernel.name for kernel in checked(model).kernels]
+    assert len(names) >= 16
+    assert len(set(names)) <= 4

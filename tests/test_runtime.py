@@ -279,6 +279,20 @@ def test_a_loop_of_calls_touches_no_new_pages():
     assert faults() < 10
 
 
+def test_many_small_outputs_are_pooled_too_and_go_with_the_program():
+    program, pool = outputs_of(*range(1, 8300, 100)), process().outputs
+    first = {output.ctypes.data for output in program.run(sized(1))}
+    assert pool.small_bytes > 2 << 20
+    outputs = program.run(sized(1))
+    assert {output.ctypes.data for output in outputs} == first
+    assert all(output.flags.owndata and output.ctypes.data % ALIGNMENT == 0 for output in outputs)
+    outputs += tuple(program.run(sized(1)) for _ in range(20))
+    del outputs
+    assert pool.small_bytes <= driver_outputs.MOST_IDLE_SMALL_BYTES
+    del program
+    assert pool.small_bytes == 0
+
+
 def test_the_output_pool_is_bounded():
     program, pool = outputs_of(N), process().outputs
     for size, count in [(POOLED, driver_outputs.MOST_IDLE_BLOCKS + 50), (2**24, 6), (2**27, 1)]:

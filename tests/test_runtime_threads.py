@@ -21,7 +21,7 @@ from tensorweld.ir.plan import ALIGNMENT
 from tensorweld.link.driver_builder import SystemBuilder
 from tensorweld.link.driver_tables import PADDING_BYTES
 from tensorweld.runtime.loader import Library
-from tensorweld.runtime.threads import MOST_THREADS, available_processors, cgroup_processors, resolve_threads
+from tensorweld.runtime.threads import MOST_THREADS, available_processors, cgroup_processors, resolve_threads, team_size
 
 THREADS = [1, 2, 3, 7]
 
@@ -189,6 +189,11 @@ def test_the_argument_beats_the_environment_which_beats_the_machine(monkeypatch)
     assert 1 <= resolve_threads() == available_processors() <= os.cpu_count()
     monkeypatch.setenv("TENSORWELD_THREADS", " 5 ")
     assert (resolve_threads(), resolve_threads(np.int32(3))) == (5, 3)
+
+
+def test_a_team_has_no_more_threads_than_cores(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 5}, raising=False)
+    assert [team_size(threads) for threads in (1, 3, 16)] == [1, 3, 3]
 
 
 @pytest.mark.parametrize("threads", [0, -1, MOST_THREADS + 1, 2.5, True, "two", "²"])

@@ -118,7 +118,7 @@ def test_neon_code_calls_nothing_but_our_own(case):
 
 
 def assembly(case, target):
-    objects = run_passes(*import_graph(CASES[case][1]), Flags(), target).objects
+    objects = run_passes(*import_graph(CASES[case][1]), Flags(), LinkOptions(), target).objects
     return codegen.assembly([f for name, f in objects.functions.items() if not name.startswith("Pack")], target)
 
 

@@ -159,7 +159,7 @@ def run_tasks(address, arrays, tasks, scratch_bytes):
 def overtaking(waits):
     """The last task of the first step ends only once the second step has begun, or else fails after a while."""
     held = launch("hold_last", "output0 output1", 64, [64])
-    steps = (Step((held,)), Step((launch("count", "output1", 64),), waits))
+    steps = (Step((held,)), Step((launch("write_size", "output1", 64, [1]),), waits))
     run = executable(replace(plan_of([], [words(64)] * 2, []), steps=steps), threads=2).run
     try:
         run([], [np.zeros(64, INT64), np.zeros(64, INT64)])

@@ -121,22 +121,6 @@ def checked_outputs(model: str, wanted: Sequence[TensorType], out: object) -> tu
     return tuple(out)
 
 
-def separately_allocated(arguments: Sequence[object]) -> bool:
-    """A quick proof that no two of them overlap. False means "not shown"."""
-    owners = set()
-    for array in arguments:
-        owner = array.base if isinstance(array, np.ndarray) and array.base is not None else array
-        if not isinstance(owner, np.ndarray) or not owner.flags.owndata:
-            return False
-        owners.add(id(owner))
-    return len(owners) == len(arguments)
-
-
-def overlap(outputs: Sequence[Array], inputs: Sequence[Array]) -> bool:
-    """Whether writing an output might change an input that is still to be read."""
-    return any(first < len(outputs) <= second for first, second in _neighbours([*outputs, *inputs]))
-
-
 def _neighbours(arrays: Sequence[Array]) -> Iterator[tuple[int, int]]:
     """The positions of each two arrays whose spans of memory meet. An optimiser has too many to try every pair."""
     spans = sorted((*byte_bounds(array), position) for position, array in enumerate(arrays) if array.size)

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import ModelProto
 
-from tensorweld.arguments import checked_input, checked_outputs, getter, in_order, listed, overlap, separately_allocated
+from tensorweld.arguments import checked_input, checked_outputs, getter, in_order, listed
 from tensorweld.backends.cpu.targets import current_target
 from tensorweld.errors import CompileError, InputTypeError, OptionError, ShapeError, UnsupportedError
 from tensorweld.flags import resolve_flags
@@ -165,29 +165,23 @@ class Program:
         return self._variants[0]
 
     def _call(self, positional: Sequence[Any], named: Mapping[str, Any], out: Any = None) -> tuple[Array, ...]:
-        if out is None and not positional and len(named) == len(self._names):
-            try:
-                arguments = self._by_name(named)
-            except KeyError:
-                pass
-            else:
-                if (outputs := self._run(arguments)) is not None:
-                    return outputs
         name = self._model.name
-        arguments = (
-            positional
-            if len(positional) == len(self._names) and not named
-            else in_order(name, self._names, positional, named)
-        )
+        arguments = positional
+        try:
+            if named and not positional and len(named) == len(self._names):
+                arguments = self._by_name(named)
+        except KeyError:
+            pass
+        if len(arguments) != len(self._names) or (named and arguments is positional):
+            arguments = in_order(name, self._names, positional, named)
         if isinstance(out, np.ndarray):
             out = (out,)
-        apart = out is None or (isinstance(out, list | tuple) and separately_allocated([*out, *arguments]))
-        if apart and (outputs := self._run(arguments, out)) is not None:
+        if (out is None or isinstance(out, list | tuple)) and (outputs := self._run(arguments, out)) is not None:
             return outputs
         arrays = tuple(checked_input(name, *pair) for pair in zip(self._inputs, arguments, strict=True))
         variant = self._variant_for(arrays)
         targets = None if out is None else checked_outputs(name, variant.outputs(arrays), out)
-        if targets is not None and not overlap(targets, arrays) and variant.executable.run(arrays, targets) is not None:
+        if targets is not None and variant.executable.run(arrays, targets) is not None:
             return targets
         outputs = variant.executable.run(arrays)
         if outputs is None:

@@ -12,6 +12,8 @@ from tensorweld.ir.shapes import ShapeEnvironment
 _BANDWIDTH = ((24 << 10, 64.0), (1 << 20, 32.0), (16 << 20, 10.0), (float("inf"), 5.0))
 # Two vector units of 16 lanes.
 _ELEMENTS_PER_CYCLE = 32
+# However few its elements, each copy of an operation costs as much as so many, in latency and in fetching code.
+_ELEMENTS_PER_COPY = 512
 # Starting a kernel and waiting for its last task.
 SYNCHRONISATION = 600.0
 # Past this many operations a kernel spills registers, and LLVM takes too long.
@@ -76,12 +78,13 @@ class CostModel:
         recipe = self._recipes.get(node, stored)
         if isinstance(node.op, View):
             return recipe
-        return min(recipe, stored, key=lambda way: way.arithmetic * self.elements(node) + way.traffic)
+        ways = recipe, Recipe(0, stored.traffic + SYNCHRONISATION)
+        return min(ways, key=lambda way: way.arithmetic * (self.elements(node) + _ELEMENTS_PER_COPY) + way.traffic)
 
     def recomputing(self, node: Node, evaluations: float, kernels: int) -> float:
         """Computing elements of `node` wherever they are needed."""
         recipe = self._recipes[node]
-        return recipe.arithmetic * evaluations + recipe.traffic * kernels
+        return recipe.arithmetic * (evaluations + _ELEMENTS_PER_COPY * kernels) + recipe.traffic * kernels
 
     def storing(self, node: Node, readers: int, *, own_kernel: bool) -> float:
         """Computing `node` once, writing it, and reading it in so many other kernels."""

@@ -9,6 +9,7 @@ from functools import lru_cache
 from tensorweld.fusion.cluster import under_reshapes
 from tensorweld.fusion.groups import Group, contracted_indices
 from tensorweld.fusion.layout import choose_layout, loop_order, row_major
+from tensorweld.fusion.windows import through_windows
 from tensorweld.ir.axes import coalesced, ordered_axes, refinement, renamed
 from tensorweld.ir.dtypes import BFLOAT16, FLOAT32, DType
 from tensorweld.ir.graph import (
@@ -56,11 +57,12 @@ class Tensor:
 
 @dataclass(frozen=True, eq=False)
 class FusedKernel:
-    """A group's kernel, with the tensor behind each of its buffers."""
+    """A group's kernel, with the tensor behind each of its buffers, and the byte at which some start in theirs."""
 
     group: Group
     kernel: Kernel
     tensors: dict[Buffer, Tensor]
+    starts: dict[str, int]
 
     @property
     def writes(self) -> list[Tensor]:
@@ -97,8 +99,11 @@ def build_kernels(
             inner = tuple(axis for axis in order if axis in ordered_axes(index) and axis not in outer)
             buffer, offset = writer.address(node, index)
             stores.append(Store(buffer, offset, _cast(value, buffer.dtype), inner))
-        kernel = _canonical(Kernel(outer, tuple(stores)))
-        fused.append(FusedKernel(group, kernel, {buffer: tensors[node] for node, buffer in writer.buffers.items()}))
+        kernel, windows = through_windows(Kernel(outer, tuple(stores)))
+        behind = {buffer: tensors[node] for node, buffer in writer.buffers.items()}
+        behind |= {window: behind[buffer] for window, (buffer, _) in windows.items()}
+        starts = {window.name: start for window, (_, start) in windows.items()}
+        fused.append(FusedKernel(group, _canonical(kernel), behind, starts))
     return fused
 
 

@@ -39,13 +39,14 @@ class TensorType:
 
 @dataclass(frozen=True)
 class Place:
-    """Where a buffer lies. `position` counts inputs, outputs, weights or the arena's slots."""
+    """Where a buffer lies. `position` counts inputs, outputs, weights or the arena's slots. `start` is in bytes."""
 
     space: Literal["input", "output", "weight", "slot"]
     position: int
+    start: int = 0
 
     def __str__(self) -> str:
-        return f"{self.space}{self.position}"
+        return f"{self.space}{self.position}" + f"+{self.start}" * bool(self.start)
 
 
 @dataclass(frozen=True)

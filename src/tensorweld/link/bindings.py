@@ -24,12 +24,16 @@ Data: TypeAlias = Tensor | Packed
 
 @dataclass(frozen=True, eq=False)
 class Bound:
-    """`buffers` are in the order of the kernel's arguments; the last `written` of them are its results."""
+    """`buffers` are in the order of the kernel's arguments; the last `written` of them are its results.
+
+    `starts` are the bytes at which the arguments begin in them.
+    """
 
     code: Code
     buffers: tuple[Data, ...]
     written: int
     ops: str
+    starts: tuple[int, ...]
 
     @property
     def reads(self) -> tuple[Data, ...]:
@@ -54,6 +58,7 @@ def bind(fused: FusedKernel, code: Code) -> tuple[Bound, list[Bound]]:
         result = buffers[-1]
         assert isinstance(result.size, int)
         data[result.name] = Packed(packing.name, arguments(buffers[:-1]), result.size * result.dtype.itemsize)
-        packings.append(Bound(packing, arguments(buffers), 1, ops))
+        packings.append(Bound(packing, arguments(buffers), 1, ops, (0,) * len(buffers)))
     kernel = code.scheduled.kernel
-    return Bound(code, arguments(kernel.buffers), len({store.buffer for store in kernel.stores}), ops), packings
+    written, starts = {store.buffer for store in kernel.stores}, (fused.starts.get(b.name, 0) for b in kernel.buffers)
+    return Bound(code, arguments(kernel.buffers), len(written), ops, tuple(starts)), packings

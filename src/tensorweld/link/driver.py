@@ -21,14 +21,14 @@ from tensorweld.link.driver_tables import Tables, build_tables
 from tensorweld.link.options import LinkOptions
 from tensorweld.runtime.loader import Library
 from tensorweld.runtime.memory import address_of, allocate
-from tensorweld.runtime.threads import available_processors, resolve_threads
+from tensorweld.runtime.threads import available_processors, team_size
 
 
 class Entry(Protocol):
-    """Runs a plan, and gives its outputs: new arrays, or those of `out`, which must overlap no other argument.
+    """Runs a plan, and gives its outputs: new arrays, or those of `out`.
 
     It gives None, having run nothing, unless all arguments are dense row-major aligned arrays of the dtypes and
-    sizes that the plan was made for, its guards hold, and the arrays of `out` are writable.
+    sizes that the plan was made for, its guards hold, and the arrays of `out` are writable and overlap nothing.
     """
 
     def __call__(self, inputs: Sequence[Array], /, out: Sequence[Array] | None = None) -> tuple[Array, ...] | None: ...
@@ -52,7 +52,7 @@ class Executable:
     def __init__(
         self, plan: Plan, library: Library, weights: Sequence[Array], *, threads: int | None, options: LinkOptions
     ) -> None:
-        self.threads = resolve_threads(threads)
+        self.threads = team_size(threads)
         self.launches = 1 if options.whole else len(plan.steps)
         self.run, self.frames, self._program = _entry(plan, library.address, weights, self.threads, options)
         weakref.finalize(self.run, process().release_idle_outputs).atexit = False
@@ -77,7 +77,7 @@ def run_kernel(
     places = tuple(Place("weight", position) for position in range(len(buffers)))
     plan = Plan((), (), (), (), (Step((Launch("", places, (), tasks, scratch_bytes, work, ""),)),))
     try:
-        _entry(plan, lambda _: address, buffers, resolve_threads(threads), LinkOptions())[0](())
+        _entry(plan, lambda _: address, buffers, team_size(threads), LinkOptions())[0](())
     except BadIndexError:
         return 1
     return 0

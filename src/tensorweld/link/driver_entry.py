@@ -60,7 +60,10 @@ class _TupleObject(Structure):
 
 
 def entry_functions(target: Target) -> list[Function]:
-    return [part(target) for part in (_ask, _fits, _take_inputs, _take_outputs, _new_outputs, _call_in_frame, _entry)]
+    return [
+        part(target)
+        for part in (_ask, _fits, _take_inputs, _take_outputs, _overlap, _new_outputs, _call_in_frame, _entry)
+    ]
 
 
 def _item_address(builder: SystemBuilder, items: Value, position: Value | int) -> Value:
@@ -151,6 +154,21 @@ def _take_outputs(target: Target) -> Function:
     return _take_arrays("take_outputs", "output", target)
 
 
+def _overlap(target: Target) -> Function:
+    """`overlap(program, frame)`: whether an output shares memory with an input or with another output."""
+    builder, program, frame = _call_builder("overlap", 0, FLAG, target)
+    with _each_tensor(builder, program, frame, "output") as (_, output):
+        start = builder.address(output["data"])
+        end = start + output["bytes"]
+        for kind in ("input", "output"):
+            with _each_tensor(builder, program, frame, kind) as (_, other):
+                other_start = builder.address(other["data"])
+                meets = (start < other_start + other["bytes"]) & (other_start < end)
+                builder.leave_if(meets & ~builder.same(output.pointer, other.pointer), True)
+    builder.leave(False)
+    return builder.finish()
+
+
 def _new_outputs(target: Target) -> Function:
     """`new_outputs(program, frame)` gives a tuple of arrays, or null with an exception set."""
     builder, program, frame = _call_builder("new_outputs", 0, POINTER, target)
@@ -159,11 +177,8 @@ def _new_outputs(target: Target) -> Function:
     builder.leave_if(builder.is_null(outputs), null)
     made = builder.variable(INDEX, 0)
 
-    def make(*, pooled: bool) -> None:
-        with (
-            _each_tensor(builder, program, frame, "output") as (position, tensor),
-            builder.when((tensor["bytes"] >= LEAST_POOLED_BYTES).equal(pooled)),
-        ):
+    def make() -> None:
+        with _each_tensor(builder, program, frame, "output") as (position, tensor):
             # NumPy takes over a reference to the dtype.
             builder.invoke("Py_IncRef", tensor["dtype"])
             form = (program["array_type"], tensor["dtype"], tensor["rank"].convert(INT32), tensor.tail)
@@ -175,16 +190,18 @@ def _new_outputs(target: Target) -> Function:
                 tensor["data"] = Record(ArrayObject, array)["data"]
                 made.set(made.get() + 1)
 
-    make(pooled=False)
-    builder.leave_if(made.get().equal(program["output_count"]), outputs)
-    # An array remembers the handler that it was made under, and gives its memory back to that one.
-    usual = builder.invoke("PyDataMem_SetHandler", program["output_handler"], returns=POINTER)
-    with builder.when(~builder.is_null(usual)):
-        make(pooled=True)
-        ours = builder.invoke("PyDataMem_SetHandler", usual, returns=POINTER)
-        builder.invoke("Py_DecRef", usual)
-        builder.invoke("Py_DecRef", ours)
-        builder.leave_if(made.get().equal(program["output_count"]) & ~builder.is_null(ours), outputs)
+    with builder.when(frame["output_bytes"] < LEAST_POOLED_BYTES):
+        make()
+        builder.leave_if(made.get().equal(program["output_count"]), outputs)
+    with builder.otherwise():
+        # An array remembers the handler that it was made under, and gives its memory back to that one.
+        usual = builder.invoke("PyDataMem_SetHandler", program["output_handler"], returns=POINTER)
+        with builder.when(~builder.is_null(usual)):
+            make()
+            ours = builder.invoke("PyDataMem_SetHandler", usual, returns=POINTER)
+            builder.invoke("Py_DecRef", usual)
+            builder.invoke("Py_DecRef", ours)
+            builder.leave_if(made.get().equal(program["output_count"]) & ~builder.is_null(ours), outputs)
     builder.invoke("PyErr_Clear")
     builder.invoke("Py_DecRef", outputs)
     builder.leave(builder.invoke("ask", program["raise_too_large"], frame.pointer, returns=POINTER))
@@ -225,6 +242,7 @@ def _call_in_frame(target: Target) -> Function:
         builder.leave_if(builder.is_null(outputs.get()), builder.null())
     with builder.otherwise():
         decline_if(~builder.invoke("take_outputs", *both, out, returns=FLAG))
+        decline_if(builder.invoke("overlap", *both, returns=FLAG))
         builder.invoke("Py_IncRef", out)
     evaluate("call_code")
 

@@ -1,4 +1,4 @@
-"""The pool of large outputs, as generated code: an allocator for NumPy that keeps freed blocks for the next call.
+"""The pool of outputs, as generated code: an allocator for NumPy that keeps freed blocks for the next call.
 
 NumPy calls it with the GIL held, which is its only lock.
 """
@@ -11,27 +11,33 @@ from ctypes import Structure, c_int64, c_void_p
 
 from tensorweld.ir.loop import INDEX, POINTER, VOID, Function
 from tensorweld.ir.loop_builder import Value
+from tensorweld.ir.plan import ALIGNMENT
 from tensorweld.ir.target import Target
 from tensorweld.link.driver_builder import C_INT, WORD_BYTES, Record, SystemBuilder
 from tensorweld.runtime.memory import HUGE_PAGE
 
-IMPORTS = ("madvise", "memmove", "memset", "mmap", "munmap")
+IMPORTS = ("free", "madvise", "malloc", "memmove", "memset", "mmap", "munmap")
 
-# The C library's own free lists serve smaller outputs without page faults.
+# When a call's outputs add up to less, the C library's own free lists serve them without page faults.
 LEAST_POOLED_BYTES = 64 << 10
+# Blocks under that size come from the C library, and wait in a list for each multiple of this.
+_SMALL_GRANULE = 256
+MOST_IDLE_SMALL_BYTES = 32 << 20
 MOST_IDLE_BYTES = 512 << 20
 MOST_IDLE_BLOCKS = 1024
 _LARGEST_BLOCK = 1 << 60
 
 
 class OutputPool(Structure):
-    """The idle blocks, oldest first."""
+    """The large idle blocks, oldest first; and lists of the small ones, linked through their first words."""
 
     _fields_ = (
         ("count", c_int64),
         ("idle_bytes", c_int64),
         ("capacities", c_int64 * MOST_IDLE_BLOCKS),
         ("blocks", c_void_p * MOST_IDLE_BLOCKS),
+        ("small_bytes", c_int64),
+        ("small_lists", c_void_p * (LEAST_POOLED_BYTES // _SMALL_GRANULE)),
     )
 
 
@@ -42,7 +48,17 @@ class _Header(Structure):
 
 
 def output_functions(target: Target) -> list[Function]:
-    parts = (_remove, _trim, _map_block, _output_malloc, _output_calloc, _output_realloc, _output_free)
+    parts = (
+        _remove,
+        _trim,
+        _release,
+        _map_block,
+        _small_block,
+        _output_malloc,
+        _output_calloc,
+        _output_realloc,
+        _output_free,
+    )
     return [part(target) for part in parts]
 
 
@@ -80,6 +96,40 @@ def _trim(target: Target) -> Function:
     return builder.finish()
 
 
+def _release(target: Target) -> Function:
+    """`release_outputs(pool)` gives back every idle block."""
+    builder = SystemBuilder("release_outputs", [POINTER], VOID, target)
+    pool = Record(OutputPool, builder.parameters[0])
+    builder.invoke("trim_outputs", pool.pointer, 0)
+    with builder.loop(0, LEAST_POOLED_BYTES // _SMALL_GRANULE) as granules, builder.forever():
+        head = builder.word(pool.at("small_lists"), granules)
+        block = builder.load(head, POINTER)
+        builder.break_if(builder.is_null(block))
+        builder.store(head, builder.load(block, POINTER))
+        builder.invoke("free", _header(builder, block)["mapping"])
+    pool["small_bytes"] = 0
+    return builder.finish()
+
+
+def _small_block(target: Target) -> Function:
+    """`small_block(pool, capacity)` gives an idle or a new block on a cache line, or null."""
+    builder = SystemBuilder("small_block", [POINTER, INDEX], POINTER, target)
+    pool, capacity = Record(OutputPool, builder.parameters[0]), builder.parameters[1]
+    head = builder.word(pool.at("small_lists"), capacity / _SMALL_GRANULE)
+    idle = builder.load(head, POINTER)
+    with builder.when(~builder.is_null(idle)):
+        builder.store(head, builder.load(idle, POINTER))
+        pool["small_bytes"] -= capacity
+        builder.leave(idle)
+    memory = builder.invoke("malloc", capacity + 2 * ALIGNMENT, returns=POINTER)
+    builder.leave_if(builder.is_null(memory), memory)
+    block = builder.offset(memory, 2 * ALIGNMENT - (builder.address(memory) & (ALIGNMENT - 1)))
+    header = _header(builder, block)
+    header["mapping"], header["capacity"] = memory, capacity
+    builder.leave(block)
+    return builder.finish()
+
+
 def _map_block(target: Target) -> Function:
     """`map_block(capacity)` gives a new block on a page boundary, or null."""
     builder = SystemBuilder("map_block", [INDEX], POINTER, target)
@@ -104,6 +154,9 @@ def _output_malloc(target: Target) -> Function:
     builder = SystemBuilder("output_malloc", [POINTER, INDEX], POINTER, target)
     pool, size = Record(OutputPool, builder.parameters[0]), builder.parameters[1]
     builder.leave_if((size < 0) | (size > _LARGEST_BLOCK), builder.null())
+    small = (builder.apply("max", size, 1) + (_SMALL_GRANULE - 1)) & -_SMALL_GRANULE
+    with builder.when(small < LEAST_POOLED_BYTES):
+        builder.leave(builder.invoke("small_block", pool.pointer, small, returns=POINTER))
     # Four capacities to each doubling, so that an output which grows from call to call still finds a block.
     granule = builder.variable(INDEX, LEAST_POOLED_BYTES // 4)
     with builder.forever():
@@ -147,6 +200,15 @@ def _output_free(target: Target) -> Function:
     pool, block = Record(OutputPool, builder.parameters[0]), builder.parameters[1]
     builder.leave_if(builder.is_null(block))
     capacity = _header(builder, block)["capacity"]
+    with builder.when(capacity < LEAST_POOLED_BYTES):
+        with builder.when(pool["small_bytes"] + capacity > MOST_IDLE_SMALL_BYTES):
+            builder.invoke("free", _header(builder, block)["mapping"])
+            builder.leave()
+        head = builder.word(pool.at("small_lists"), capacity / _SMALL_GRANULE)
+        builder.store(block, builder.load(head, POINTER))
+        builder.store(head, block)
+        pool["small_bytes"] += capacity
+        builder.leave()
     with builder.when(capacity > MOST_IDLE_BYTES):
         _unmap(builder, block)
         builder.leave()

@@ -57,7 +57,7 @@ def _worker_main(target: Target) -> Function:
     share = Record(Share, seat.at("share"))
     builder.set_float_mode()
     with builder.forever():
-        with spinning(builder, Record(Pool, seat["pool"])) as waited:
+        with spinning(builder) as waited:
             builder.break_if(_has_offer(builder, share))
             with builder.when(waited > _SLEEP_AFTER_NANOSECONDS):
                 _sleep(builder, seat)
@@ -95,7 +95,6 @@ def _wake(target: Target) -> Function:
         builder.invoke("pthread_mutex_init", seat.at("mutex"), builder.null(), returns=C_INT)
         builder.invoke("pthread_cond_init", seat.at("condition"), builder.null(), returns=C_INT)
         builder.atomic_store(seat.at("state"), AWAKE)
-        seat["pool"] = pool.pointer
         thread = builder.stack(WORD_BYTES)
         builder.invoke("pthread_create", thread, builder.null(), pool["worker_main"], seat.pointer, returns=C_INT)
     with builder.otherwise():
@@ -203,7 +202,7 @@ def _run_steps(target: Target) -> Function:
     builder.invoke("walk_steps", *builder.parameters)
     builder.store_fence()
     with builder.when(frame["team_size"] > 1):
-        with spinning(builder, pool) as waited:
+        with spinning(builder) as waited:
             running = builder.variable(INDEX, 0)
             with builder.loop(1, frame["team_size"], nonempty=True) as position:
                 running.set(running.get() | builder.atomic_load(member(builder, frame, position).at("running")))

@@ -26,10 +26,9 @@ from tensorweld.link.driver_records import Pool, Seat
 from tensorweld.runtime.cache import KernelCache, source_digest
 from tensorweld.runtime.loader import Library
 from tensorweld.runtime.memory import address_of, allocate
-from tensorweld.runtime.threads import MOST_THREADS, available_processors
+from tensorweld.runtime.threads import MOST_THREADS
 
 _ALLOCATOR = ("output_malloc", "output_calloc", "output_realloc", "output_free")
-_YIELD_AFTER_NANOSECONDS = 20_000
 _FASTCALL_WITH_KEYWORDS = 0x0080 | 0x0002
 
 _lock = threading.RLock()
@@ -102,17 +101,17 @@ class Process:
     def __init__(self) -> None:
         if not getattr(sys, "_is_gil_enabled", lambda: True)():
             raise UnsupportedError("tensorweld needs the GIL, which is off in this Python. Run it with PYTHON_GIL=1.")
-        exports = ("entry", "run_steps", "worker_main", "trim_outputs", *_ALLOCATOR)
+        exports = ("entry", "run_steps", "worker_main", "release_outputs", *_ALLOCATOR)
         self._library = Library([driver_code()], exports, imports())
         address = self._library.address
         self.run_steps = ctypes.PYFUNCTYPE(None, c_void_p, c_int64, c_int64)(address("run_steps"))
-        self._trim_outputs = ctypes.PYFUNCTYPE(None, c_void_p, c_int64)(address("trim_outputs"))
+        self._release_outputs = ctypes.PYFUNCTYPE(None, c_void_p)(address("release_outputs"))
         self._entry = _MethodDefinition(b"run", address("entry"), _FASTCALL_WITH_KEYWORDS, None)
 
         self._seats = allocate(MOST_THREADS * ctypes.sizeof(Seat))
         self._seats[:] = 0
         main_thread = threading.main_thread().ident
-        self.pool = Pool(address_of(self._seats), 0, address("worker_main"), _YIELD_AFTER_NANOSECONDS, main_thread)
+        self.pool = Pool(address_of(self._seats), 0, address("worker_main"), main_thread)
         os.register_at_fork(after_in_child=self._start_afresh)
 
         self.outputs = driver_outputs.OutputPool()
@@ -134,12 +133,9 @@ class Process:
         """Let so many workers run. Each starts when it is first needed."""
         with _lock:
             self.pool.seat_count = max(self.pool.seat_count, count)
-            if count >= available_processors():
-                # A thread that spins may now be keeping the one that it waits for off the core.
-                self.pool.yield_after = 0
 
     def release_idle_outputs(self) -> None:
-        self._trim_outputs(ctypes.addressof(self.outputs), 0)
+        self._release_outputs(ctypes.addressof(self.outputs))
 
     def entry(self, owner: tuple[object, ...]) -> Callable[..., Any]:
         """The entry as a Python function. `owner` is the program's array, and then all that it points to."""

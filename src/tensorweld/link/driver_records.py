@@ -34,22 +34,17 @@ class Seat(Structure):
         ("share_gap", c_char * 72),
         ("hired", c_int64),
         ("state", c_int64),
-        ("state_gap", c_char * 48),
-        ("pool", c_void_p),
-        ("pool_gap", c_char * 56),
+        ("state_gap", c_char * 112),
         ("mutex", _OPAQUE),
         ("condition", _OPAQUE),
     )
 
 
 class Pool(Structure):
-    """A thread that has waited for `yield_after` nanoseconds offers its core to others as it spins."""
-
     _fields_ = (
         ("seats", c_void_p),
         ("seat_count", c_int64),
         ("worker_main", c_void_p),
-        ("yield_after", c_int64),
         ("main_thread", c_int64),
     )
 
@@ -96,13 +91,14 @@ class Frame(Structure):
         ("arena", c_void_p),
         ("arena_capacity", c_int64),
         ("arena_bytes", c_int64),
+        ("output_bytes", c_int64),
         ("work", c_int64),
         ("may_wake", c_int64),
         ("thread_state", c_void_p),
         ("callers_mode", c_int64),
         ("signals_due", c_int64),
         ("interrupted", c_int64),
-        ("caller_gap", c_char * 40),
+        ("caller_gap", c_char * 32),
         # Read by all. `failed` is the address of a launch that met a bad index, 1 after a signal, or 0.
         ("pool", c_void_p),
         ("failed", c_int64),

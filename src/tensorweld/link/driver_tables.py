@@ -117,8 +117,10 @@ def build_tables(
         code.assign(record["dtype"], id(tensor.dtype))
         code.assign(record["rank"], len(tensor.shape))
     _check_inputs(code, plan, inputs)
-    for tensor, record in zip(plan.outputs, outputs, strict=True):
-        _size_output(code, tensor, record)
+    for tensor, record in zip(plan.inputs, inputs, strict=True):
+        code.assign(record["bytes"], code.fold(Op.MULTIPLY, map(code.size, tensor.shape), tensor.dtype.itemsize))
+    output_bytes = [_size_output(code, tensor, record) for tensor, record in zip(plan.outputs, outputs, strict=True)]
+    code.assign(frame["output_bytes"], code.fold(Op.ADD, output_bytes, 0))
     shares = [_share_out(code, step, *records, threads) for step, records in zip(plan.steps, steps, strict=True)]
     code.assign(frame["work"], code.fold(Op.ADD, (share.work for share in shares), 0))
     shared_work = code.fold(Op.ADD, (share.shared_work for share in shares), 0)
@@ -143,14 +145,15 @@ def build_tables(
     buffers = [(buffer, record.tail(k)) for launch, record in launches for k, buffer in enumerate(launch.buffers)]
     for buffer, argument in [*buffers, (Place("slot", len(plan.slots)), frame["scratch"])]:
         if buffer.space == "slot":
-            code.emit(Op.ADD, frame["arena"], offsets[buffer.position], argument)
+            code.emit(Op.ADD, frame["arena"], code.apply(Op.ADD, offsets[buffer.position], buffer.start), argument)
         elif buffer.space == "weight":
             code.assign(argument, weights[buffer.position])
     arena_code = code.take_code()
 
     for buffer, argument in buffers:
         if buffer.space in ("input", "output"):
-            code.assign(argument, (inputs if buffer.space == "input" else outputs)[buffer.position]["data"])
+            record = (inputs if buffer.space == "input" else outputs)[buffer.position]
+            code.emit(Op.ADD, record["data"], buffer.start, argument)
     call_code = code.take_code()
 
     return Tables(
@@ -181,12 +184,14 @@ def _check_inputs(code: Assembler, plan: Plan, records: Sequence[_Placed]) -> No
             code.emit(Op.REQUIRE_EQUAL, word, expected)
 
 
-def _size_output(code: Assembler, tensor: TensorType, record: _Placed) -> None:
+def _size_output(code: Assembler, tensor: TensorType, record: _Placed) -> Term:
     extents = [code.size(extent) for extent in tensor.shape]
     for position, extent in enumerate(extents):
         code.emit(Op.REQUIRE_AT_LEAST, extent, 0)
         code.assign(record.tail(position), extent)
-    code.assign(record["bytes"], code.fold(Op.MULTIPLY, extents, tensor.dtype.itemsize))
+    size = code.fold(Op.MULTIPLY, extents, tensor.dtype.itemsize)
+    code.assign(record["bytes"], size)
+    return size
 
 
 def _share_out(code: Assembler, step: Step, head: _Placed, records: Sequence[_Placed], threads: int) -> _Sharing:

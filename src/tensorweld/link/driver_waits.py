@@ -17,13 +17,15 @@ from tensorweld.ir.loop import INDEX, POINTER, VOID, Function
 from tensorweld.ir.loop_builder import Value
 from tensorweld.ir.target import Target
 from tensorweld.link.driver_builder import C_INT, FLAG, WORD_BYTES, Record, SystemBuilder
-from tensorweld.link.driver_records import UNIT_BITS, Frame, Pool, Share, StepRecord, WaitRecord
+from tensorweld.link.driver_records import UNIT_BITS, Frame, Share, StepRecord, WaitRecord
 
 IMPORTS = ("clock_gettime", "sched_yield")
 PYTHON_IMPORTS = ("PyErr_CheckSignals",)
 
 # Looking for signals takes the GIL, which a busy Python thread gives up only after 5 ms.
 SIGNAL_PERIOD_NANOSECONDS = 100_000_000
+# A thread that has waited this long offers its core to others as it spins.
+_YIELD_AFTER_NANOSECONDS = 20_000
 _PAUSES_PER_CLOCK_READING = 32
 _CACHE_LINE = 64
 _LINES_PER_PAUSE = 8
@@ -68,7 +70,7 @@ def nanoseconds(builder: SystemBuilder) -> Value:
 
 
 @contextmanager
-def spinning(builder: SystemBuilder, pool: Record) -> Iterator[Value]:
+def spinning(builder: SystemBuilder) -> Iterator[Value]:
     """A waiting loop, whose body must break out of it. Gives the nanoseconds waited so far."""
     spins, since, waited = (builder.variable(INDEX, 0) for _ in range(3))
     with builder.forever():
@@ -79,7 +81,7 @@ def spinning(builder: SystemBuilder, pool: Record) -> Iterator[Value]:
             now = nanoseconds(builder)
             since.set(builder.select(since.get().equal(0), now, since.get()))
             waited.set(now - since.get())
-            with builder.when(waited.get() >= pool["yield_after"]):
+            with builder.when(waited.get() >= _YIELD_AFTER_NANOSECONDS):
                 builder.invoke("sched_yield", returns=C_INT)
 
 
@@ -131,7 +133,7 @@ def _wait(target: Target) -> Function:
     step = Record(StepRecord, builder.word(frame.pointer, own.step))
     team_size = builder.atomic_load(frame.at("team_size"))
     preloaded = builder.variable(INDEX, 0)
-    with spinning(builder, Record(Pool, frame["pool"])) as waited:
+    with spinning(builder) as waited:
         blocked, behind = builder.variable(FLAG, False), builder.variable(FLAG, False)
         # A thread shows a claim as running before it takes it off the offer, so in this order none is missed.
         for field, count in (("offers", 2), ("running", 1)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tensorweld.fusion.cluster import under_reshapes
 from tensorweld.ir.graph import Graph, Input, Node
@@ -71,7 +72,8 @@ def make_plan(
 
 def _accesses(step: Sequence[Bound], places: dict[Data, Place]) -> Accesses:
     first = step[0]
-    buffers = zip(first.code.scheduled.kernel.buffers, first.buffers, strict=True) if len(step) == 1 else ()
+    plain = len(step) == 1 and not any(first.starts)
+    buffers = zip(first.code.scheduled.kernel.buffers, first.buffers, strict=True) if plain else ()
     return Accesses(
         frozenset(places[data] for kernel in step for data in kernel.reads),
         frozenset(places[data] for kernel in step for data in kernel.writes),
@@ -81,7 +83,8 @@ def _accesses(step: Sequence[Bound], places: dict[Data, Place]) -> Accesses:
 
 def _launch(kernel: Bound, places: dict[Data, Place], *, follows: bool) -> Launch:
     code, scheduled = kernel.code, kernel.code.scheduled
-    buffers, sizes = tuple(places[data] for data in kernel.buffers), scheduled.kernel.symbols
+    buffers = tuple(replace(places[d], start=start) for d, start in zip(kernel.buffers, kernel.starts, strict=True))
+    sizes = scheduled.kernel.symbols
     return Launch(code.name, buffers, sizes, scheduled.tasks, code.scratch_bytes, scheduled.work, kernel.ops, follows)
 
 

@@ -31,9 +31,17 @@ def _checked(threads: object, name: str) -> int:
     return int(threads)
 
 
+def team_size(threads: int | None) -> int:
+    """How many threads share one call. Any beyond the cores that they may run on would only take turns."""
+    return min(resolve_threads(threads), _allowed_cores())
+
+
 def available_processors() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, cgroup_processors())
+    return min(_allowed_cores(), cgroup_processors())
+
+
+def _allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @cache
