@@ -5,15 +5,19 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
+from tensorweld.backends.cpu.selection import Selector
 from tensorweld.errors import CompileError, OptionError
 from tensorweld.flags import Flags, warn_of_unknown_names
-from tensorweld.fusion.cluster import Labels, cluster, own_outputs
-from tensorweld.fusion.kernels import FusedKernel, build_kernels
+from tensorweld.fusion.attention import fuse_attention
+from tensorweld.fusion.cluster import Labels, cluster, own_outputs, under_reshapes
+from tensorweld.fusion.kernels import FusedKernel, build_kernels, in_canonical_form
 from tensorweld.fusion.parallel import combine
 from tensorweld.fusion.siblings import merge_siblings
 from tensorweld.fusion.split import Partition, split
+from tensorweld.fusion.winograd import use_winograd
 from tensorweld.ir.builder import GraphBuilder
 from tensorweld.ir.dtypes import Array
 from tensorweld.ir.graph import Graph, Origin
@@ -32,7 +36,7 @@ from tensorweld.passes.constants import fold_constants
 from tensorweld.passes.dead_code import remove_dead_code
 from tensorweld.passes.expand import expand
 from tensorweld.passes.long_reductions import split_long_reductions
-from tensorweld.passes.simplify import simplify
+from tensorweld.passes.simplify import is_chosen, simplify
 from tensorweld.passes.transforms import optimize_transforms
 from tensorweld.report.dump import Dump
 from tensorweld.report.kernels import KernelReport, build_info, explain, report_step
@@ -108,9 +112,22 @@ def _merge_siblings(state: Compilation) -> None:
     state.partition = merge_siblings(state.graph, state.partition, stitch=state.flags.enable_stitch_fusion)
 
 
-def _select(state: Compilation) -> None:
+def _build(state: Compilation) -> None:
     groups, narrow = state.partition.groups, state.flags.enable_low_precision
     state.kernels = build_kernels(state.graph, groups, state.builder.shapes, low_precision=narrow)
+
+
+def _attention(state: Compilation) -> None:
+    state.kernels = fuse_attention(state.kernels, set(map(under_reshapes, state.graph.outputs)))
+
+
+def _winograd(state: Compilation) -> None:
+    state.kernels = [part for fused in state.kernels for part in use_winograd(fused, state.builder.shapes)]
+
+
+def _select(state: Compilation) -> None:
+    selector = Selector(state.builder.shapes, state.objects.target, low_precision=state.flags.enable_low_precision)
+    state.kernels = [selector(in_canonical_form(fused)) for fused in state.kernels]
     state.steps = [[fused] for fused in state.kernels if not fused.group.setup]
 
 
@@ -130,7 +147,7 @@ def _generate(state: Compilation) -> None:
         try:
             ops = [origin.op for origin in origins]
             state.codes[fused] = state.objects.compile(
-                fused.kernel, ops, build_info(fused), runs_once=fused.group.setup
+                fused.kernel, ops, partial(build_info, fused), runs_once=fused.group.setup
             )
         except CompileError as failure:
             if fused.group.label is None and len(origins) > 1:
@@ -162,6 +179,10 @@ def _partition_text(state: Compilation) -> str:
     return "\n".join([*lines, ""])
 
 
+def _kernels_text(state: Compilation) -> str:
+    return "\n".join(format_kernel(fused.kernel) for fused in state.kernels)
+
+
 def _steps_text(state: Compilation) -> str:
     return "\n".join(
         f"step {k}:\n{format_kernel(fused.kernel)}" for k, step in enumerate(state.steps) for fused in step
@@ -188,6 +209,17 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         Pass("merge_siblings", _merge_siblings, _partition_text, _from_level(1)),
     ),
     "kernels": (
+        Pass("build", _build, _kernels_text),
+        Pass(
+            "attention", _attention, _kernels_text, lambda f: f.enable_stitch_fusion and is_chosen("fused_attention", f)
+        ),
+        # bfloat16 leaves its transforms no bits to lose.
+        Pass(
+            "winograd",
+            _winograd,
+            _kernels_text,
+            lambda f: f.opt_level == 3 and not f.enable_low_precision and is_chosen("winograd", f),
+        ),
         Pass("select", _select, _steps_text),
         Pass("parallel", _combine, _steps_text, lambda flags: flags.enable_parallel_fusion),
         Pass("generate", _generate, _codes_text),

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
 
 from tensorweld.fusion.cluster import under_reshapes
 from tensorweld.fusion.groups import Group, contracted_indices
 from tensorweld.fusion.layout import choose_layout, loop_order, row_major
 from tensorweld.fusion.windows import through_windows
-from tensorweld.ir.axes import coalesced, ordered_axes, refinement, renamed
+from tensorweld.ir.axes import canonical, ordered_axes, refinement
+from tensorweld.ir.chain import Chain
 from tensorweld.ir.dtypes import BFLOAT16, FLOAT32, DType
 from tensorweld.ir.graph import (
     Concat,
@@ -62,11 +62,12 @@ class FusedKernel:
     group: Group
     kernel: Kernel
     tensors: dict[Buffer, Tensor]
-    starts: dict[str, int]
+    starts: dict[str, int] = field(default_factory=dict)
+    note: str = ""
 
     @property
     def writes(self) -> list[Tensor]:
-        return [self.tensors[store.buffer] for store in self.kernel.stores]
+        return list(dict.fromkeys(self.tensors[store.buffer] for store in self.kernel.stores))
 
     @property
     def reads(self) -> list[Tensor]:
@@ -99,18 +100,20 @@ def build_kernels(
             inner = tuple(axis for axis in order if axis in ordered_axes(index) and axis not in outer)
             buffer, offset = writer.address(node, index)
             stores.append(Store(buffer, offset, _cast(value, buffer.dtype), inner))
-        kernel, windows = through_windows(Kernel(outer, tuple(stores)))
         behind = {buffer: tensors[node] for node, buffer in writer.buffers.items()}
-        behind |= {window: behind[buffer] for window, (buffer, _) in windows.items()}
-        starts = {window.name: start for window, (_, start) in windows.items()}
-        fused.append(FusedKernel(group, _canonical(kernel), behind, starts))
+        fused.append(FusedKernel(group, Kernel(outer, tuple(stores)), behind))
     return fused
 
 
-@lru_cache(maxsize=256)
-def _canonical(kernel: Kernel) -> Kernel:
-    verify_kernel(kernel)
-    return renamed(coalesced(kernel))
+def in_canonical_form(fused: FusedKernel) -> FusedKernel:
+    """The form in which kernels that do the same work are equal, and so compile once."""
+    if isinstance(fused.kernel, Chain):
+        return fused
+    verify_kernel(fused.kernel)
+    kernel, windows = through_windows(fused.kernel)
+    behind = fused.tensors | {window: fused.tensors[buffer] for window, (buffer, _) in windows.items()}
+    starts = {window.name: start for window, (_, start) in windows.items()}
+    return replace(fused, kernel=canonical(kernel), tensors=behind, starts=starts)
 
 
 def _without_divisions(indices: list[Shape], values: list[Scalar]) -> tuple[list[Shape], list[Scalar]]:

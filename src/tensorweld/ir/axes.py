@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from tensorweld.ir.kernel import Kernel
 from tensorweld.ir.scalar import Rewriter
@@ -53,16 +54,22 @@ def digits(index: Shape, shape: Shape) -> dict[Axis, tuple[int, Size]] | None:
     return found
 
 
-def coalesced(kernel: Kernel) -> Kernel:
-    """Merge axes wherever every index steps through them as through one."""
-    while merge := _merge(kernel):
+@lru_cache(maxsize=256)
+def _canonical(kernel: Kernel, keep: tuple[Axis, ...]) -> Kernel:
+    while merge := _merge(kernel, keep):
         kernel = kernel.rewritten(Rewriter(merge))
-    return kernel
+    axes = dict.fromkeys(axis for loop in kernel.loops for axis in loop if axis not in keep)
+    return kernel.rewritten(Rewriter({axis: Axis(f"i{k}", axis.extent) for k, axis in enumerate(axes)}))
 
 
-def _merge(kernel: Kernel) -> dict[Axis, Size]:
+def canonical(kernel: Kernel, keep: Iterable[Axis] = ()) -> Kernel:
+    """Merge axes that every index steps through as one, and name them by their order, for the digest's sake."""
+    return _canonical(kernel, tuple(keep))
+
+
+def _merge(kernel: Kernel, keep: Sequence[Axis]) -> dict[Axis, Size]:
     for loop in dict.fromkeys(kernel.loops):
-        for high, low in itertools.permutations(loop, 2):
+        for high, low in itertools.permutations([axis for axis in loop if axis not in keep], 2):
             together = all((high in other) == (low in other) for other in kernel.loops)
             if together and _move_as_one(kernel.sizes, high, low):
                 return {high: 0, low: Axis(f"{high.name}{low.name}", high.extent * low.extent)}
@@ -76,9 +83,3 @@ def _move_as_one(sizes: Sequence[Size], high: Axis, low: Axis) -> bool:
             if step is None or stride_of(size, high) != step * low.extent:
                 return False
     return True
-
-
-def renamed(kernel: Kernel) -> Kernel:
-    """Name the axes by their order, so that equal kernels have equal digests."""
-    axes = dict.fromkeys(axis for loop in kernel.loops for axis in loop)
-    return kernel.rewritten(Rewriter({axis: Axis(f"i{k}", axis.extent) for k, axis in enumerate(axes)}))

@@ -3,35 +3,70 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from tensorweld.ir.dtypes import DType
 from tensorweld.ir.symbolic import Shape
 
+FusionType = Literal["elementwise", "broadcast", "reduce", "matmul", "convolution", "pool", "attention", "opaque"]
+OpPattern = Literal["common", "layout-agnostic", "broadcast", "reduce"]
+
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """`layout` is "plain" for row-major, or else the offset of element (d0, d1, ...)."""
+    """`layout` is "plain" (row-major), "channels-last", "packed" (in panels), or the offset of element (d0, d1, ...).
+
+    `padding` is the number of elements by which the layout lengthens an axis, as a last panel that is not full does.
+    """
 
     dtype: DType
     shape: Shape
-    layout: str
+    layout: str = "plain"
+    padding: int = 0
+    object_type: Literal["tensor", "scalar"] = "tensor"
 
     def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}" + ("" if self.layout == "plain" else f"@({self.layout})")
+        notes = [self.layout] * (self.layout != "plain") + [f"padded by {self.padding}"] * bool(self.padding)
+        size = " scalar" if self.object_type == "scalar" else str(list(self.shape))
+        return f"{self.dtype}{size}" + f"@({', '.join(notes)})" * bool(notes)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class BuildInfo:
-    """It prints on one line, and `dataclasses.replace` copies it with changes."""
+    """It prints on one line, and `dataclasses.replace` copies it with changes.
 
-    kernel_type: str
-    op_type: str
-    processor: str
-    core_type: str
-    fusion_type: str
+    `origin_layout` is the layout in which the model itself spells the kernel's result.
+    """
+
+    kernel_type: Literal["generated", "fallback"]
+    op_type: Literal["static", "dynamic shape", "skipped"]
+    processor: Literal["cpu", "cuda"]
+    core_type: Literal["vector", "matrix"]
+    fusion_type: FusionType
+    op_pattern: OpPattern
+    origin_layout: str
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
 
+    def is_similar(self, other: BuildInfo) -> bool:
+        """Whether dtypes agree, and layouts too unless the kernel works in any."""
+        agnostic = self.op_pattern == other.op_pattern == "layout-agnostic"
+
+        def signature(info: BuildInfo) -> list[list[tuple[DType, str]]]:
+            return [[(t.dtype, "" if agnostic else t.layout) for t in side] for side in (info.inputs, info.outputs)]
+
+        return signature(self) == signature(other)
+
+    def __eq__(self, other: object) -> bool:
+        """Similar, and of the same kernel type and processor."""
+        if not isinstance(other, BuildInfo):
+            return NotImplemented
+        return (self.kernel_type, self.processor) == (other.kernel_type, other.processor) and self.is_similar(other)
+
+    def __hash__(self) -> int:
+        return hash((self.kernel_type, self.processor, *(tensor.dtype for tensor in (*self.inputs, *self.outputs))))
+
     def __str__(self) -> str:
         kind = f"{self.kernel_type} {self.op_type} {self.fusion_type} on {self.processor} {self.core_type}"
-        return f"{kind}: {', '.join(map(str, self.inputs)) or 'nothing'} -> {', '.join(map(str, self.outputs))}"
+        tensors = f"{', '.join(map(str, self.inputs)) or 'nothing'} -> {', '.join(map(str, self.outputs))}"
+        return f"{kind} ({self.op_pattern}, from {self.origin_layout}): {tensors}"

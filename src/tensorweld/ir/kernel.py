@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from textwrap import indent
 
 import xxhash
 
@@ -85,6 +86,8 @@ def _loops_text(axes: Iterable[Axis]) -> str:
 
 
 def format_kernel(kernel: Kernel) -> str:
+    if members := getattr(kernel, "members", ()):
+        return f"for each block of {_loops_text(kernel.axes)}:\n" + indent("".join(map(format_kernel, members)), "  ")
     lines = [f"{b.name}: {'constant ' * b.constant}{b.dtype}[{b.size}]" for b in kernel.buffers]
     lines.append(f"parallel {_loops_text(kernel.axes)}:")
     for scalar in kernel.scalars:

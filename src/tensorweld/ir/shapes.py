@@ -49,6 +49,10 @@ class ShapeEnvironment:
         """A likely value, for choices that change speed alone. It adds no guard."""
         return evaluate(size, lambda atom: self._hints.get(atom, TYPICAL_SIZE))
 
+    def assuming(self, hints: Mapping[Symbol, int]) -> ShapeEnvironment:
+        """An environment for hints alone, with these added."""
+        return ShapeEnvironment({**self._hints, **hints})  # type: ignore[dict-item]
+
     def at_least(self, left: Size, right: Size) -> bool:
         difference = left - right
         if nonnegative(difference):

@@ -37,6 +37,14 @@ class Target:
         return not self.is_x86 or self.has("fma")
 
     @property
+    def converts_float16(self) -> bool:
+        return not self.is_x86 or self.has("f16c")
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return self.has_avx512 and self.has("avx512bf16")
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has_avx512 else 32 if self.has("avx2") else 16
 

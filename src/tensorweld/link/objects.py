@@ -10,7 +10,9 @@ from functools import cached_property
 import xxhash
 
 from tensorweld.backends.cpu import codegen
+from tensorweld.backends.cpu.chains import Callee
 from tensorweld.backends.cpu.footprints import footprints, preload
+from tensorweld.backends.cpu.knobs import UNTUNED, Knobs
 from tensorweld.backends.cpu.microkernel import Tile, lower_tile
 from tensorweld.backends.cpu.scheduling import Scheduled, lower, schedule
 from tensorweld.ir.build_info import BuildInfo
@@ -46,22 +48,30 @@ class Code:
 
 
 class Objects:
-    """The object code of one program. `functions` keeps the loops of each object, by name."""
+    """The object code of one program. `functions` keeps the loops of each object, by name.
+
+    `knobs` are what the tuner chose, by the digest of the kernel.
+    """
 
     def __init__(self, shapes: ShapeEnvironment, target: Target) -> None:
         self.shapes, self.target = shapes, target
         self.functions: dict[str, Function] = {}
         self.code: dict[str, bytes] = {}
+        self.knobs: dict[str, Knobs] = {}
         self._cache = KernelCache()
         self._compiled: dict[tuple[str, bool], Code] = {}
         self._tiles: dict[Tile, str] = {}
 
-    def compile(self, kernel: Kernel, ops: Sequence[str], build_info: BuildInfo, *, runs_once: bool) -> Code:
+    def compile(
+        self, kernel: Kernel, ops: Sequence[str], build_info: Callable[[Scheduled], BuildInfo], *, runs_once: bool
+    ) -> Code:
         key = kernel.digest, runs_once
         if key not in self._compiled:
             stem = re.sub(r"\W", "_", "_".join(["Fused", *list(dict.fromkeys(ops))[:_OPS_IN_A_NAME]]), flags=re.ASCII)
-            scheduled = schedule(kernel, self.shapes, self.target, runs_once=runs_once)
-            self._compiled[key] = self._emit(stem, scheduled, {"build_info": build_info})
+            scheduled = schedule(
+                kernel, self.shapes, self.target, self.knobs.get(kernel.digest, UNTUNED), runs_once=runs_once
+            )
+            self._compiled[key] = self.emit(stem, scheduled, {"build_info": build_info(scheduled)})
         return self._compiled[key]
 
     def link(self) -> Library:
@@ -70,16 +80,18 @@ class Objects:
     def _name(self, stem: str, *parts: object) -> str:
         return f"{stem}_{xxhash.xxh3_64_hexdigest(ascii((*parts, self.target, source_digest())).encode())}"
 
-    def _emit(self, stem: str, scheduled: Scheduled, record: dict[str, object]) -> Code:
+    def emit(self, stem: str, scheduled: Scheduled, record: dict[str, object]) -> Code:
         for tile in scheduled.tiles:
             if tile not in self._tiles:
                 self._tiles[tile] = name = self._name(tile.name)
                 self._assemble(lower_tile(name, tile, self.target), tile.__repr__, {})
-        name = self._name(stem, scheduled.kernel.digest, scheduled.schedule)
-        lowered = lower(name, scheduled, self.target, self._tiles)
+        members = [self.emit("Part", member, {}) for member in scheduled.members]
+        callees = [Callee(m.name, m.scheduled.kernel, m.scheduled.tasks, m.scratch_bytes) for m in members]
+        name = self._name(stem, scheduled.kernel.digest, scheduled.schedule, *(member.name for member in members))
+        lowered = lower(name, scheduled, self.target, self._tiles, callees)
         record = record | {"tasks": scheduled.tasks, "scratch_bytes": lowered.scratch_bytes}
         self._assemble(lowered.function, lambda: describe(scheduled), record)
-        packings = tuple(self._emit("Pack", packing, {}) for packing in scheduled.packings)
+        packings = tuple(self.emit("Pack", packing, {}) for packing in scheduled.packings)
         return Code(name, scheduled, lowered.scratch_bytes, packings)
 
     def _assemble(self, function: Function, description: Callable[[], str], record: dict[str, object]) -> None:

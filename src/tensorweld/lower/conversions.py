@@ -70,13 +70,9 @@ def _float32_rounded_to_odd(value: Value) -> Value:
     return (truncated | back.not_equal(exact).convert(INT32)).bitcast(FLOAT32)
 
 
-def _converts_float16(value: Value) -> bool:
-    return value.builder.target.has("f16c") or not value.builder.target.is_x86
-
-
 def _widen_float16(value: Value) -> Value:
     builder = value.builder
-    if _converts_float16(value):
+    if builder.target.converts_float16:
         return builder.emit("widen_float16", [value], Type(FLOAT32, value.lanes))
     bits = value.convert(INT32)
     size = bits & 0x7FFF
@@ -88,7 +84,7 @@ def _widen_float16(value: Value) -> Value:
 
 def _narrow_float16(value: Value) -> Value:
     builder = value.builder
-    if _converts_float16(value):
+    if builder.target.converts_float16:
         return builder.emit("narrow_float16", [value], Type(UINT16, value.lanes))
     # 65536 has the bits of infinity once it is narrowed.
     size = at_most(abs(value), 65536.0)

@@ -69,21 +69,28 @@ def lower_nest(name: str, kernel: Kernel, schedule: NestSchedule, target: Target
 
 
 def _prefetches(stages: Sequence[Stage], schedule: NestSchedule) -> list[list[Load]]:
-    """Memory is idle while a stage computes. So the costliest one fetches what the other stages touch next."""
+    """Memory is idle while a stage computes. So the costliest one fetches for the others, and the one before for it."""
     found: list[list[Load]] = [[] for _ in stages]
     busiest = max(range(len(stages)), key=lambda k: sum(map(operations, stages[k].scalars)) * bool(stages[k].axes))
     vector = schedule.stages[busiest].vector
     if not schedule.prefetch or vector is None:
         return found
     row, seen = schedule.outer.order[-1], set[Buffer]()
-    for number, stage in enumerate(stages):
+    alike = [number for number, stage in enumerate(stages) if stage.axes == stages[busiest].axes]
+    for number in alike:
+        stage, fetcher = stages[number], busiest if number != busiest else alike[alike.index(busiest) - 1]
         accesses: list[Load | Store] = [s for s in stage.scalars if isinstance(s, Load) and DATA not in s.axes]
         for access in accesses if schedule.streaming else [*accesses, *stage.stores]:
             streams = lane_stride(access.offset, vector) == 1 and row in axes_of(access.offset)
-            if streams and access.buffer not in seen and stage.axes == stages[busiest].axes:
+            if (
+                streams
+                and access.buffer not in seen
+                and schedule.stages[fetcher].vector == vector
+                and fetcher != number
+            ):
                 seen.add(access.buffer)
-                step = Rewriter({row: row + schedule.row_group * (number < busiest)})
-                found[busiest] += [Load(access.buffer, step.size(access.offset))] * (number != busiest)
+                step = Rewriter({row: row + schedule.row_group * (number < fetcher)})
+                found[fetcher].append(Load(access.buffer, step.size(access.offset)))
     return found
 
 

@@ -135,11 +135,15 @@ RULES: tuple[Identity | Structural, ...] = (
 )
 
 
+# These rewrite kernels and not graphs, so they are passes of their own. The same flags choose them.
+KERNEL_RULES = ("fused_attention", "winograd")
+
+
 def simplify(graph: Graph, builder: GraphBuilder, flags: Flags) -> Graph:
     """Apply the rules that the flags choose, until none applies."""
     chosen: defaultdict[Root, list[Identity | Structural]] = defaultdict(list)
     for rule in RULES:
-        if _is_chosen(rule, flags):
+        if is_chosen(rule.name, flags, by_default=rule.exact):
             chosen[rule.root].append(rule)
 
     def first_that_applies(node: Node, shared: Container[Node]) -> Node:
@@ -163,11 +167,11 @@ def simplify(graph: Graph, builder: GraphBuilder, flags: Flags) -> Graph:
 
 def warn_of_unknown_rules(flags: Flags) -> None:
     """Warn of names in the rule lists that match no rule, whether or not the pass runs."""
-    names = {rule.name for rule in RULES}
+    names = {rule.name for rule in RULES}.union(KERNEL_RULES)
     warn_of_unknown_names(flags, ("enable_simplify_exprs_only", "disable_simplify_exprs"), names, "rule")
 
 
-def _is_chosen(rule: Identity | Structural, flags: Flags) -> bool:
+def is_chosen(name: str, flags: Flags, *, by_default: bool = True) -> bool:
     if flags.enable_simplify_exprs_only:
-        return rule.name in flags.enable_simplify_exprs_only
-    return rule.exact and rule.name not in flags.disable_simplify_exprs
+        return name in flags.enable_simplify_exprs_only
+    return by_default and name not in flags.disable_simplify_exprs

@@ -7,11 +7,21 @@ from dataclasses import dataclass, replace
 
 import xxhash
 
+from tensorweld.backends.cpu.product_schedules import ProductSchedule
+from tensorweld.backends.cpu.scheduling import Scheduled
 from tensorweld.fusion.kernels import FusedKernel, Tensor
 from tensorweld.fusion.layout import row_major
-from tensorweld.ir.build_info import BuildInfo, TensorInfo
-from tensorweld.ir.graph import Contraction, Node
+from tensorweld.ir.build_info import BuildInfo, FusionType, OpPattern, TensorInfo
+from tensorweld.ir.chain import Chain
+from tensorweld.ir.graph import Node, Reduce, coordinates
+from tensorweld.ir.symbolic import flatten, row_major_strides
 from tensorweld.link.objects import Code
+
+_PATTERNS: dict[FusionType, OpPattern] = {
+    "elementwise": "layout-agnostic",
+    "broadcast": "broadcast",
+    "reduce": "reduce",
+}
 
 
 @dataclass(frozen=True)
@@ -23,26 +33,60 @@ class KernelReport:
     build_info: BuildInfo
 
 
-def _tensor_info(tensor: Tensor) -> TensorInfo:
+def _layout_name(tensor: Tensor) -> str:
     shape = tensor.node.shape
-    return TensorInfo(tensor.dtype, shape, "plain" if tensor.layout == row_major(shape) else str(tensor.layout))
+    if tensor.layout == row_major(shape):
+        return "plain"
+    last = [0, *range(2, len(shape)), 1]
+    strides = row_major_strides([shape[axis] for axis in last])
+    is_channels_last = tensor.layout == flatten([coordinates(shape)[axis] for axis in last], strides)
+    return "channels-last" if is_channels_last and len(shape) > 2 else str(tensor.layout)
 
 
-def build_info(fused: FusedKernel) -> BuildInfo:
-    group, kernel = fused.group, fused.kernel
-    if group.contraction is not None:
-        fusion_type = "convolution" if group.contraction.origin.op.startswith("Conv") else "matmul"
-    elif kernel.reductions:
-        fusion_type = "reduce"
-    else:
-        fusion_type = "broadcast" if any(load.axes < set(kernel.axes) for load in kernel.loads) else "elementwise"
+def _tensor_info(tensor: Tensor) -> TensorInfo:
+    return TensorInfo(
+        tensor.dtype, tensor.node.shape, _layout_name(tensor), 0, "tensor" if tensor.node.shape else "scalar"
+    )
+
+
+def _input_infos(fused: FusedKernel, scheduled: Scheduled) -> tuple[TensorInfo, ...]:
+    infos, schedule = {tensor: _tensor_info(tensor) for tensor in fused.reads}, scheduled.schedule
+    for packing in scheduled.packings:
+        unused = -schedule.column.extent % schedule.width if isinstance(schedule, ProductSchedule) else 0
+        assert isinstance(unused, int)
+        for tensor in (fused.tensors[load.buffer] for load in packing.kernel.loads):
+            infos[tensor] = replace(
+                infos[tensor], dtype=packing.kernel.stores[0].buffer.dtype, layout="packed", padding=unused
+            )
+    return tuple(infos.values())
+
+
+def _fusion_type(fused: FusedKernel) -> FusionType:
+    kernel = fused.kernel
+    if isinstance(kernel, Chain):
+        return "attention"
+    heavy = fused.group.contraction or next(
+        (n for n in fused.group.members if isinstance(n.op, Reduce)), fused.group.root
+    )
+    if fused.group.contraction is not None:
+        return "convolution" if "Conv" in heavy.origin.op else "matmul"
+    if kernel.reductions:
+        return "pool" if "Pool" in heavy.origin.op else "reduce"
+    return "broadcast" if any(load.axes < set(kernel.axes) for load in kernel.loads) else "elementwise"
+
+
+def build_info(fused: FusedKernel, scheduled: Scheduled) -> BuildInfo:
+    fusion_type = _fusion_type(fused)
+    on_tiles = any(each.tiles for each in (scheduled, *scheduled.members))
     return BuildInfo(
         "generated",
-        "dynamic shape" if kernel.symbols else "static",
+        "dynamic shape" if fused.kernel.symbols else "static",
         "cpu",
-        "matrix" if any(isinstance(node.op, Contraction) for node in group.members) else "vector",
+        "matrix" if on_tiles else "vector",
         fusion_type,
-        tuple(map(_tensor_info, fused.reads)),
+        _PATTERNS.get(fusion_type, "common"),
+        "channels-first" if fusion_type in ("convolution", "pool") else "plain",
+        _input_infos(fused, scheduled),
         tuple(map(_tensor_info, fused.writes)),
     )
 
@@ -50,7 +94,7 @@ def build_info(fused: FusedKernel) -> BuildInfo:
 def report_step(step: Sequence[FusedKernel], codes: Mapping[FusedKernel, Code]) -> KernelReport:
     """Kernels that parallel fusion packed together count as one."""
     ops = tuple(dict.fromkeys(origin.name for fused in step for origin in fused.group.origins))
-    infos = [build_info(fused) for fused in step]
+    infos = [build_info(fused, codes[fused].scheduled) for fused in step]
     if len(step) == 1:
         return KernelReport(codes[step[0]].name, ops, infos[0])
     digest = xxhash.xxh3_64_hexdigest(" ".join(codes[fused].name for fused in step).encode())
@@ -75,7 +119,8 @@ def explain(
     def describe(fused: FusedKernel, indent: str) -> None:
         scheduled = codes[fused].scheduled
         lines.append(f"{indent}ops: {', '.join(map(str, fused.group.origins))}")
-        lines.append(f"{indent}build: {build_info(fused)}")
+        lines.extend([f"{indent}part: {fused.note}"] if fused.note else [])
+        lines.append(f"{indent}build: {build_info(fused, scheduled)}")
         lines.append(f"{indent}schedule: {scheduled.schedule.family}; tasks: {scheduled.tasks}")
         lines.extend(f"{indent}stores the result of {node.origin}: {reasons[node]}" for node in fused.group.stores)
 

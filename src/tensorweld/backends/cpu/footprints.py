@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from tensorweld.backends.cpu.chains import ChainSchedule
 from tensorweld.backends.cpu.product_schedules import ProductSchedule
 from tensorweld.backends.cpu.scheduling import Scheduled
+from tensorweld.ir.chain import Chain
 from tensorweld.ir.kernel import Store
 from tensorweld.ir.plan import Footprint, Preload
 from tensorweld.ir.scalar import Buffer, Load, Rewriter
@@ -24,6 +26,13 @@ def footprints(scheduled: Scheduled) -> dict[Buffer, Footprint]:
             axis, block = found.batch[0], 1
         else:
             axis, block, rewriter = found.row, schedule.rows_in_block(found), found.flattening(found.rows, found.row)
+    elif isinstance(schedule, ChainSchedule):
+        assert isinstance(kernel, Chain)
+        axis, block, grid = (
+            kernel.axes[0],
+            1 if kernel.axes[1:] else schedule.rows_in_block(kernel),
+            schedule.grid(kernel),
+        )
     elif schedule.blocks:
         axis, block, grid = schedule.outer.order[0], schedule.blocks[0], task_grid(schedule)
     else:

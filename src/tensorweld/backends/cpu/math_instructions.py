@@ -53,6 +53,14 @@ class MathPrinter(FunctionPrinter):
             lambda index: self.call(f"llvm.x86.{name}", type_text(register), [first, (indices, index), *second]),
         )
 
+    def print_add_pair_products(self, value: Instruction) -> str:
+        """A float32 plus the products of the two bfloat16s in one word with those in another. Needs AVX512-BF16."""
+        total, *words = value.operands
+        pairs = f"<{2 * value.type.lanes} x bfloat>"
+        factors = [(pairs, self.assign(f"bitcast {self.typed(word)} to {pairs}")) for word in words]
+        callee = f"llvm.x86.avx512bf16.dpbf16ps.{32 * value.type.lanes}"
+        return self.call(callee, type_text(value.type), [*self.arguments([total]), *factors])
+
     # These need AVX-512, and take float32.
 
     def print_scale(self, value: Instruction) -> str:

@@ -4,17 +4,27 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensorweld.ir.dtypes import INT64, DType
+from tensorweld.ir.dtypes import INT64, UINT32, DType
 from tensorweld.ir.loop import INDEX, POINTER, VOID, Function, Type
-from tensorweld.ir.loop_builder import LoopBuilder, Value
+from tensorweld.ir.loop_builder import LoopBuilder, Value, Variable
 from tensorweld.ir.target import Target
+from tensorweld.lower.conversions import from_storage, storage_type
+
+# The steps of the depth in one turn of the loop.
+UNROLL = 4
+# Two units with a latency of four cycles need this many independent sums.
+_SUMS_IN_FLIGHT = 8
 
 
 @dataclass(frozen=True)
 class Tile:
-    """Up to `rows` rows by `vectors` registers, of panels whose rows are `pitch` registers long.
+    """Up to `rows` rows by `vectors` registers of `dtype`, of panels whose rows are `pitch` registers long.
+
+    A panel of a narrower dtype is widened in registers. With `paired`, both factors are bfloat16, each word holds two
+    neighbouring steps of the depth, and one instruction multiplies both.
 
     Its function takes:
+
       rows         how many rows there are
       table        the address of each row of the left factor, for the first segment of the depth
       table_pitch  the words from one segment's addresses to the next's
@@ -23,19 +33,27 @@ class Tile:
       panel        the right factor: a row for each of those elements
       sums         the result, laid out like the panel
       accumulate   nonzero to add to what is in `sums`
-      ahead, step  memory to prefetch: `prefetches` times for each element, `step` bytes further each time
+      ahead, step  memory to prefetch: `prefetches` times in each turn of the loop, `step` bytes further each time
+
     Reading through a table lets a convolution use its input in place, with padding as a row of zeros.
     """
 
     dtype: DType
+    panel: DType
     rows: int
     vectors: int
     pitch: int
     prefetches: int
+    paired: bool = False
 
     @property
     def name(self) -> str:
-        return f"Tile_{self.dtype}_{self.rows}x{self.vectors}of{self.pitch}_{self.prefetches}"
+        factors = f"paired_{self.panel}" if self.paired else self.panel
+        return f"Tile_{factors}_{self.rows}x{self.vectors}of{self.pitch}_{self.prefetches}"
+
+    @property
+    def depth_per_turn(self) -> int:
+        return UNROLL * (2 if self.paired else 1)
 
 
 def lower_tile(name: str, tile: Tile, target: Target) -> Function:
@@ -51,31 +69,53 @@ def lower_tile(name: str, tile: Tile, target: Target) -> Function:
 def _multiply(builder: LoopBuilder, tile: Tile, rows: int) -> None:
     _, table, table_pitch, segments, start, stop, panel, sums, accumulate, ahead, step = builder.parameters
     dtype, lanes = tile.dtype, builder.target.lanes(tile.dtype)
-    vector = Type(dtype, lanes)
-    totals = [[builder.variable(vector, 0) for _ in range(tile.vectors)] for _ in range(rows)]
+    left_type, right_type = (UINT32, UINT32) if tile.paired else (dtype, storage_type(tile.panel))
+    start, stop = start >> int(tile.paired), stop >> int(tile.paired)
+    # A small tile takes the steps in turn with several sets of sums.
+    count = min(max(_SUMS_IN_FLIGHT // (rows * tile.vectors), 1), UNROLL)
+    sets = [[builder.variable(Type(dtype, lanes), 0) for _ in range(rows * tile.vectors)] for _ in range(count)]
     next_row, next_line = builder.variable(POINTER, panel), builder.variable(POINTER, ahead)
+
+    def advance(lefts: list[Value], depth: Value, steps: int) -> None:
+        right = next_row.get()
+        next_row.set(builder.offset(right, steps * tile.pitch * lanes, right_type))
+        for k in range(steps):
+            places = (builder.offset(right, (k * tile.pitch + n) * lanes, right_type) for n in range(tile.vectors))
+            rights = [builder.load(place, Type(right_type, lanes)) for place in places]
+            for _ in range(k, tile.prefetches * (steps > 1), steps):
+                builder.prefetch(next_line.get(), level=2)
+                next_line.set(builder.offset(next_line.get(), step))
+            for row, left in enumerate(lefts):
+                place = builder.offset(builder.offset(left, depth, left_type), k, left_type)
+                factor = builder.load(place, Type(left_type)).spread(lanes)
+                for total, other in zip(sets[k % count][row * tile.vectors :], rights, strict=False):
+                    _add_product(total, factor, other, tile)
+
+    middle = stop - ((stop - start) & (UNROLL - 1))
     with builder.loop(0, segments, nonempty=True) as segment:
         addresses = builder.offset(table, segment * table_pitch, INT64)
         lefts = [builder.load(builder.offset(addresses, row, INT64), POINTER) for row in range(rows)]
-        with builder.loop(start, stop, nonempty=True) as depth:
-            right = next_row.get()
-            next_row.set(builder.offset(right, tile.pitch * lanes, dtype))
-            rights = [builder.load(builder.offset(right, k * lanes, dtype), vector) for k in range(tile.vectors)]
-            for _ in range(tile.prefetches):
-                builder.prefetch(next_line.get(), level=2)
-                next_line.set(builder.offset(next_line.get(), step))
-            for left, line in zip(lefts, totals, strict=True):
-                factor = builder.load(builder.offset(left, depth, dtype), Type(dtype))
-                for total, other in zip(line, rights, strict=True):
-                    total.set(builder.apply("multiply_add", factor, other, total.get()))
+        with builder.loop(start, middle, UNROLL) as depth:
+            advance(lefts, depth, UNROLL)
+        with builder.loop(middle, stop) as depth:
+            advance(lefts, depth, 1)
 
-    def place(row: int, column: int) -> Value:
-        return builder.offset(sums, (row * tile.pitch + column) * lanes, dtype)
-
-    cells = [(place(row, k), total) for row, line in enumerate(totals) for k, total in enumerate(line)]
+    cells = {}
+    for number, (first, *others) in enumerate(zip(*sets, strict=True)):
+        row, column = divmod(number, tile.vectors)
+        total = sum((other.get() for other in others), first.get())
+        cells[builder.offset(sums, (row * tile.pitch + column) * lanes, dtype)] = total
     with builder.when(accumulate.not_equal(0)):
-        for address, total in cells:
-            builder.store(address, total.get() + builder.load(address, vector))
+        for address, total in cells.items():
+            builder.store(address, total + builder.load(address, total.type))
     with builder.otherwise():
-        for address, total in cells:
-            builder.store(address, total.get())
+        for address, total in cells.items():
+            builder.store(address, total)
+
+
+def _add_product(total: Variable, left: Value, right: Value, tile: Tile) -> None:
+    builder = left.builder
+    if tile.paired:
+        total.set(builder.emit("add_pair_products", [total.get(), left, right], total.type))
+    else:
+        total.set(builder.apply("multiply_add", left, from_storage(right, tile.panel), total.get()))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tensorweld.backends.cpu.knobs import Knobs
 from tensorweld.backends.cpu.traversals import Body
 from tensorweld.ir.dtypes import FLOAT32
 from tensorweld.ir.kernel import Kernel
@@ -25,7 +26,8 @@ _JOINING_LANES = 12
 _TASK = 4000
 # Rows this short go in groups, because each would spend most of its time waiting for its own results.
 _SHORT_ROW_VECTORS = 32
-_KEPT_ROW = 1 << 13
+_LONGEST_KEPT_ROW = 1 << 16
+_LONGEST_PREFETCHED_ROW = 1 << 14
 # Kernels that move less than this mostly find their rows in L2.
 _PREFETCHED_BYTES = 1 << 20
 # Kernels that move more than this cannot leave their results in the last cache.
@@ -41,17 +43,23 @@ class _Option:
 
 
 def schedule_nest(
-    kernel: Kernel, shapes: ShapeEnvironment, target: Target, *, repacked: bool = False
+    kernel: Kernel, shapes: ShapeEnvironment, target: Target, knobs: Knobs, *, repacked: bool = False
 ) -> tuple[Kernel, NestSchedule, Size]:
     """The kernel in the form to lower, its schedule, and its cycles. `repacked` is as in `Body`."""
     best = min(
         (option for form in _forms(kernel, shapes) for option in _options(form, shapes, target, repacked)),
         key=lambda option: option.cycles,
     )
+    if knobs.unroll:
+        outer, *stages = (
+            replace(way, unroll=knobs.unroll) if way.vector else way for way in (best.outer, *best.stages)
+        )
+        best = replace(best, outer=outer, stages=tuple(stages))
     row = _row(best.kernel, shapes)
     row_elements, by_rows = shapes.hint(row), bool(best.stages) and best.outer.vector is None
     lanes = target.lanes(FLOAT32)
-    grouped = by_rows and best.kernel.axes and row_elements <= _SHORT_ROW_VECTORS * lanes
+    has_rows = by_rows and bool(best.kernel.axes) and row_elements <= _LONGEST_PREFETCHED_ROW
+    grouped = has_rows and _either(knobs.group_rows, row_elements <= _SHORT_ROW_VECTORS * lanes)
     row_group = lanes if grouped and shapes.hint(best.outer.order[-1].extent) >= 4 else 1
     kernel = best.kernel
     elements = product(axis.extent for axis in kernel.axes) * row
@@ -59,14 +67,18 @@ def schedule_nest(
     traffic = sum(shapes.hint(buffer.size) * buffer.dtype.itemsize for buffer in kernel.buffers)
     schedule = NestSchedule(
         best.outer,
-        _blocks(best, shapes, row_group),
+        _blocks(best, shapes, row_group, knobs.task_cycles or _TASK),
         best.stages,
-        keep_rows=by_rows and row_elements <= _KEPT_ROW * 8,
-        streaming=traffic > _STREAMING_BYTES and target.is_x86,
+        keep_rows=by_rows and row_elements <= _LONGEST_KEPT_ROW,
+        streaming=_either(knobs.streaming, traffic > _STREAMING_BYTES) and target.is_x86,
         row_group=row_group,
-        prefetch=by_rows and bool(kernel.axes) and row_elements <= _KEPT_ROW and traffic > _PREFETCHED_BYTES,
+        prefetch=has_rows and _either(knobs.prefetch, traffic > _PREFETCHED_BYTES),
     )
     return kernel, schedule, work
+
+
+def _either(tuned: bool | None, usual: bool) -> bool:
+    return usual if tuned is None else tuned
 
 
 def _row(kernel: Kernel, shapes: ShapeEnvironment) -> Size:
@@ -126,11 +138,11 @@ def _options(kernel: Kernel, shapes: ShapeEnvironment, target: Target, repacked:
     yield _Option(count(kernel.axes) * each, kernel, Traversal(kernel.axes), tuple(way for _, way in chosen))
 
 
-def _blocks(option: _Option, shapes: ShapeEnvironment, row_group: int) -> tuple[int, ...]:
+def _blocks(option: _Option, shapes: ShapeEnvironment, row_group: int, task_cycles: int) -> tuple[int, ...]:
     """Tasks of about equal cost, grown from the innermost axis out."""
     outer = option.outer
     extents = [max(shapes.hint(axis.extent), 1) for axis in outer.order]
-    budget = _TASK * math.prod(extents) / max(option.cycles, 1)
+    budget = task_cycles * math.prod(extents) / max(option.cycles, 1)
     blocks: list[int] = []
     for axis, extent in zip(reversed(outer.order), reversed(extents), strict=True):
         least = (

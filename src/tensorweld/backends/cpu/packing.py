@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tensorweld.backends.cpu.product_schedules import Product, is_weight
+from tensorweld.backends.cpu.product_schedules import Product, ProductSchedule, is_weight
 from tensorweld.ir.kernel import Kernel, Store
 from tensorweld.ir.scalar import DATA, Apply, Buffer, Literal, Load, Reduction, Rewriter, Scalar, choose
 from tensorweld.ir.symbolic import Axis, Size, ceil_div, flatten, product, row_major_strides
@@ -21,15 +21,20 @@ def _packing(name: str, axes: list[Axis], value: Scalar, places: Mapping[Axis, S
     return Kernel(tuple(axes), (store,)), Load(Buffer(name, value.dtype, product(extents), constant=True), offset)
 
 
-def pack_panels(kernel: Kernel, found: Product, width: int) -> tuple[Kernel, list[Kernel]]:
-    """Put the right factor in panels of `width` columns, the last one filled with zeros."""
-    column, dtype = found.column, found.dtype
+def pack_panels(kernel: Kernel, found: Product, schedule: ProductSchedule) -> tuple[Kernel, list[Kernel]]:
+    """Put the right factor in panels, the last one filled with zeros."""
+    column, width, dtype, run = found.column, schedule.width, schedule.panel, found.depth[-1]
     panel, lane = Axis("panel", ceil_div(column.extent, width)), Axis("lane", width)
     right = found.right if found.right.dtype == dtype else Apply("cast", [found.right], dtype)
-    place = panel * width + lane
-    value = choose([column.extent - 1 - place], lambda: Rewriter({column: place})(right), lambda: Literal(0.0, dtype))
     axes = [*found.batch, panel, *found.depth, lane]
-    packing, load = _packing("panels", axes, value, {panel: column // width, lane: column % width})
+    sources: dict[Axis, Size] = {column: panel * width + lane}
+    places: dict[Axis, Size] = {panel: column // width, lane: column % width}
+    if schedule.tile.paired:
+        pair, half = Axis("pair", run.extent // 2), Axis("half", 2)
+        axes[-2:], sources[run] = [pair, lane, half], pair * 2 + half
+        places |= {pair: run // 2, half: run % 2}
+    value = choose([column.extent - 1 - sources[column]], lambda: Rewriter(sources)(right), lambda: Literal(0.0, dtype))
+    packing, load = _packing("panels", axes, value, places)
     operands = (load, found.left) if found.swapped else (found.left, load)
     packed = Reduction("dot", found.reduction.over, operands, found.reduction.dtype)
     return kernel.rewritten(Rewriter(rule=lambda scalar: packed if scalar == found.reduction else scalar)), [packing]

@@ -6,9 +6,10 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tensorweld.backends.cpu.knobs import Knobs
 from tensorweld.backends.cpu.microkernel import Tile
 from tensorweld.backends.cpu.traversals import Body
-from tensorweld.ir.dtypes import FLOATS, DType, compute_type
+from tensorweld.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, DType, compute_type
 from tensorweld.ir.kernel import Kernel, Store
 from tensorweld.ir.scalar import Buffer, Choose, Literal, Load, Reduction, Rewriter, Scalar, walk
 from tensorweld.ir.shapes import ShapeEnvironment
@@ -25,6 +26,7 @@ from tensorweld.ir.symbolic import (
     unflatten,
 )
 from tensorweld.ir.target import Target
+from tensorweld.lower.accumulators import LONGEST_CHAIN
 from tensorweld.lower.emitter import lane_stride
 from tensorweld.lower.schedule import Traversal
 
@@ -36,6 +38,8 @@ _ENOUGH_TASKS = 8
 _SHORTEST_SEGMENT = 12
 # With fewer rows, packing a right factor costs more than the product.
 _ROWS_WORTH_PACKING = 5
+TILES_WORTH_WIDENING = 3
+CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -89,12 +93,16 @@ class ProductSchedule:
 
     It takes the depth `depth_block` at a time. The left factor is read in place, or copied by `pack_left`.
     The right factor is copied by `pack_right`, or is a weight that was packed at load.
+
+    `kinds` are the tiles for whole panels. Of two, the first reads a 16-bit panel and serves a block of few rows; for
+    more rows it pays to widen the panel once, for the second.
     """
 
     swapped: bool
     column: Axis
     depth: tuple[Axis, ...]
-    tile: Tile
+    kinds: tuple[Tile, ...]
+    panel: DType
     width: int
     block_rows: int
     depth_block: int
@@ -103,6 +111,10 @@ class ProductSchedule:
     epilogue_unroll: int
 
     family = "contraction"
+
+    @property
+    def tile(self) -> Tile:
+        return self.kinds[0]
 
     def product(self, kernel: Kernel) -> Product:
         return _product(kernel, self.swapped, self.column, self.depth)
@@ -117,13 +129,13 @@ class ProductSchedule:
         rows = product.row.extent
         return round_up(ceil_div(rows, ceil_div(rows, self.block_rows)), self.tile.rows)
 
-    def tiles(self, lanes: int) -> list[Tile]:
-        """The microkernels that it calls: for whole panels, and for what the last one may be."""
-        extent = self.column.extent
+    def tiles(self, kind: Tile) -> list[Tile]:
+        """The microkernels of one kind: for whole panels, and for what the last one may be."""
+        extent, lanes = self.column.extent, self.width // kind.pitch
         counts = {*range(1, self.tile.pitch + 1)}
         if isinstance(extent, int):
             counts = {math.ceil(part / lanes) for part in (min(extent, self.width), extent % self.width) if part}
-        return [replace(self.tile, vectors=count) for count in sorted(counts, reverse=True)]
+        return [replace(kind, vectors=count) for count in sorted(counts, reverse=True)]
 
 
 def _product(kernel: Kernel, swapped: bool, column: Axis, depth: tuple[Axis, ...]) -> Product:
@@ -164,10 +176,10 @@ def find_product(kernel: Kernel, shapes: ShapeEnvironment, target: Target) -> Pr
     (reduction,) = kernel.reductions
     if reduction.dtype not in FLOATS or not kernel.axes:
         return None
-    dtype, (first, second) = compute_type(reduction.dtype), reduction.operands
+    first, second = reduction.operands
     # Columns run along the result's last axis, unless a deep product with a weight repays scattered stores.
     deep = shapes.hint(product(axis.extent for axis in reduction.over)) >= 256
-    swapped = kernel.axes[-1] in first.axes - second.axes and not (deep and is_weight(second, dtype))
+    swapped = kernel.axes[-1] in first.axes - second.axes and not (deep and is_weight(second, second.dtype))
     left, right = (second, first) if swapped else (first, second)
     columns = [axis for axis in kernel.axes if axis in right.axes - left.axes]
     if not columns or (kernel.axes[-1] in left.axes & right.axes and shapes.hint(columns[-1].extent) < 4):
@@ -175,11 +187,11 @@ def find_product(kernel: Kernel, shapes: ShapeEnvironment, target: Target) -> Pr
     depth = Body([left], (), shapes, target).in_memory_order(reduction.over)
     found = _product(kernel, swapped, columns[-1], tuple(depth))
     few_rows = isinstance(found.row.extent, int) and found.row.extent < _ROWS_WORTH_PACKING
-    return None if few_rows and not is_weight(right, dtype) else found
+    return None if few_rows and not is_weight(right, right.dtype) else found
 
 
 def schedule_product(
-    kernel: Kernel, found: Product, shapes: ShapeEnvironment, target: Target
+    kernel: Kernel, found: Product, shapes: ShapeEnvironment, target: Target, knobs: Knobs
 ) -> tuple[ProductSchedule, Size]:
     """The schedule, and the kernel's cycles."""
     dtype, run = found.dtype, found.depth[-1]
@@ -189,22 +201,39 @@ def schedule_product(
     )
     if not isinstance(found.row.extent, int):
         rows = max(rows, _MOST_BLOCK_ROWS // 2)
-    tile_rows, vectors = _tile_shape(columns if isinstance(found.column.extent, int) else 4 * lanes, lanes, target)
-    width, weight = vectors * lanes, is_weight(found.right, dtype)
-    direct = in_place(found.left, run, dtype) and (
+    tile_rows, vectors = _tile_shape(
+        columns if isinstance(found.column.extent, int) else 4 * lanes, lanes, target, knobs.tile_vectors
+    )
+    panel = found.right.dtype if found.right.dtype != FLOAT16 or target.converts_float16 else dtype
+    width, weight = vectors * lanes, is_weight(found.right, panel)
+    panel = panel if weight else dtype
+    # Only selection gives a float32 sum two bfloat16 factors.
+    paired = weight and (found.left.dtype, panel, found.reduction.dtype) == (BFLOAT16, BFLOAT16, FLOAT32)
+    left_dtype = BFLOAT16 if paired else dtype
+    direct = in_place(found.left, run, left_dtype) and (
         len(found.depth) == 1 or shapes.hint(run.extent) >= _SHORTEST_SEGMENT
     )
     # Overlapping windows that are read in place take the room of one.
-    row_bytes = (shapes.hint(run.extent) * 2 if direct and len(found.depth) > 1 else depth) * dtype.itemsize
+    row_bytes = (shapes.hint(run.extent) * 2 if direct and len(found.depth) > 1 else depth) * left_dtype.itemsize
     block_rows = min(_MOST_BLOCK_ROWS, max(_LEFT_BLOCK_BYTES // row_bytes, 8 * tile_rows))
     others = shapes.hint(product(axis.extent for axis in found.batch)) * math.ceil(columns / width)
     if others < _ENOUGH_TASKS and others % 2:
         block_rows = min(block_rows, max(math.ceil(rows * others / _ENOUGH_TASKS), 4 * tile_rows))
-    block_rows = math.ceil(block_rows / tile_rows) * tile_rows
+    block_rows = math.ceil((knobs.block_rows or block_rows) / tile_rows) * tile_rows
     tiles_in_block = math.ceil(rows / math.ceil(rows / block_rows) / tile_rows)
-    lines = math.ceil(width * dtype.itemsize / 64)
-    tile = Tile(dtype, tile_rows, vectors, vectors, math.ceil(lines / tiles_in_block) if weight else 0)
-    depth_block = min(_PANEL_BLOCK_BYTES // (width * dtype.itemsize), 256)
+    depth_block = knobs.depth_block or min(_PANEL_BLOCK_BYTES // (width * left_dtype.itemsize), LONGEST_CHAIN)
+
+    def kind(stored: DType, sharers: int) -> Tile:
+        """So many tiles share the fetching of the next block of the panel."""
+        tile = Tile(dtype, stored, tile_rows, vectors, vectors, 0, paired)
+        lines = math.ceil(tile.depth_per_turn * width * panel.itemsize / CACHE_LINE / sharers)
+        return replace(tile, prefetches=1 << (lines - 1).bit_length()) if weight else tile
+
+    # A symbolic number of rows may turn out small.
+    is_fixed = isinstance(found.row.extent, int)
+    kinds = [kind(panel if paired else dtype, tiles_in_block if is_fixed else TILES_WORTH_WIDENING + 1)]
+    if panel != dtype and not paired and not (is_fixed and tiles_in_block >= TILES_WORTH_WIDENING):
+        kinds = [kind(panel, tiles_in_block)] if is_fixed else [kind(panel, 1), *kinds]
 
     def packing(value: Scalar, offset: Size, order: list[Axis], counts: dict[Axis, int]) -> Traversal:
         store = Store(Buffer("packed", dtype, 0), offset, value)
@@ -221,20 +250,33 @@ def schedule_product(
     epilogue = Body([store.value for store in kernel.stores], kernel.stores, shapes, target)
     unroll = min(epilogue.vectorised([found.column], found.column).unroll, 1 << (vectors.bit_length() - 1))
     schedule = ProductSchedule(
-        found.swapped, found.column, found.depth, tile, width, block_rows, depth_block, pack_left, pack_right, unroll
+        found.swapped,
+        found.column,
+        found.depth,
+        tuple(kinds),
+        panel,
+        width,
+        block_rows,
+        depth_block,
+        pack_left,
+        pack_right,
+        unroll,
     )
     # A weight that meets few rows takes longer to read than to multiply.
     each_column = (found.row.extent + 4) * (found.depth_size + 8) * product(axis.extent for axis in found.batch)
     return schedule, each_column * ceil_div(found.column.extent, lanes) // 2
 
 
-def _tile_shape(columns: int, lanes: int, target: Target) -> tuple[int, int]:
+def _tile_shape(columns: int, lanes: int, target: Target, tuned: int | None) -> tuple[int, int]:
     """Rows and registers. Wider tiles load less for each product; a narrow last panel wastes that."""
     if target.vector_registers >= 32:
         shapes = [(6, 4), (8, 3), (8, 2), (8, 1)]
     else:
         shapes = [(6 if target.has_fma else 4, 2), (8, 1)]
     needed = math.ceil(columns / lanes)
+    if tuned:
+        # Beside the sums, registers hold a row of the panel, a factor, and without FMA a product.
+        return min((target.vector_registers - tuned - 2 + target.has_fma) // tuned, 8), tuned
 
     def cycles(shape: tuple[int, int]) -> float:
         rows, vectors = shape

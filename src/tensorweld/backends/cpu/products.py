@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import reduce
 
 from tensorweld.backends.cpu.microkernel import Tile
-from tensorweld.backends.cpu.product_schedules import ProductSchedule, in_place
+from tensorweld.backends.cpu.product_schedules import CACHE_LINE, TILES_WORTH_WIDENING, ProductSchedule, in_place
 from tensorweld.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from tensorweld.ir.kernel import Kernel, Store
 from tensorweld.ir.loop import INDEX, Type
@@ -15,13 +15,12 @@ from tensorweld.ir.scalar import Apply, Buffer, Load, Rewriter, Scalar
 from tensorweld.ir.symbolic import Axis, Size, ceil_div, divides, nonnegative, round_up
 from tensorweld.ir.target import Target
 from tensorweld.lower.accumulators import LONGEST_CHAIN
+from tensorweld.lower.conversions import from_storage, storage_type
 from tensorweld.lower.emitter import Emitter
 from tensorweld.lower.frame import Frame, Lowered
 from tensorweld.lower.loops import Span, points, whole
 from tensorweld.lower.maps import emit_map
 from tensorweld.lower.schedule import Traversal
-
-_CACHE_LINE = 64
 
 
 def lower_product(
@@ -41,6 +40,7 @@ class _ProductWriter:
         self.frame = Frame(name, kernel, target)
         self.builder, self.top = self.frame.builder, Emitter(self.frame)
         self.dtype, self.lanes = product.dtype, target.lanes(product.dtype)
+        self.left_dtype = schedule.panel if schedule.tile.paired else self.dtype
         self.by_row = product.flattening(product.rows, product.row)
         self.segments, self.run = product.segment.extent, product.depth[-1].extent
         if schedule.pack_left and not schedule.pack_right:
@@ -49,6 +49,7 @@ class _ProductWriter:
         if isinstance(self.run, int):
             self.run_block = -(-self.run // max(round(self.run / schedule.depth_block), 1))
             self.run_block = -(-self.run // -(-self.run // min(self.run_block, LONGEST_CHAIN)))
+            self.run_block += -self.run_block % schedule.tile.depth_per_turn
             self.segment_block = max(schedule.depth_block // self.run, 1)
         self.table = self._room(schedule.block_rows * self.segments, INT64)
         # A block of one step needs its sums only until the epilogue, so that all tiles can share their room.
@@ -82,14 +83,14 @@ class _ProductWriter:
     def _pack(
         self, emitter: Emitter, value: Scalar, base: Value, offset: Size, traversal: Traversal, spans: dict[Axis, Span]
     ) -> None:
-        buffer = Buffer(f"packed{len(self.frame.pointers)}", self.dtype, 0)
+        buffer = Buffer(f"packed{len(self.frame.pointers)}", self.left_dtype, 0)
         self.frame.pointers[buffer] = base
-        held = value if value.dtype == self.dtype else Apply("cast", [value], self.dtype)
+        held = value if value.dtype == buffer.dtype else Apply("cast", [value], buffer.dtype)
         emit_map(emitter, [Store(buffer, offset, held)], traversal, spans)
 
     def _prepare_left(self, task: Emitter, rows: Span) -> None:
         """Fill the table with the address of each row and segment."""
-        builder, product, dtype = self.builder, self.product, self.dtype
+        builder, product, dtype = self.builder, self.product, self.left_dtype
         row, segment, left = product.row, Axis("segment", self.segments), self.by_row(product.left)
         conditions: tuple[Size, ...] = ()
         if self.schedule.pack_left:
@@ -105,7 +106,7 @@ class _ProductWriter:
             by_segment, at_start = product.flattening(product.depth[:-1], segment), Rewriter({product.depth[-1]: 0})
             base, offset = self.frame.pointers[found[0].buffer], at_start.size(by_segment.size(found[0].offset))
             conditions = tuple(map(by_segment.size, found[1]))
-        zeros = self._room(round_up(self.run, self.lanes) if conditions else 0, dtype)
+        zeros = self._room(round_up(self.run, self.lanes) if conditions else 0, self.dtype)
         if conditions:
             self._clear(zeros, task.index(self.run))
         for point in points(task, [segment, row], {row: rows}):
@@ -127,9 +128,8 @@ class _ProductWriter:
         if self.schedule.pack_right is None:
             assert isinstance(product.right, Load)
             corner = Rewriter(dict.fromkeys(product.depth, 0)).size(product.right.offset)
-            first = task.at(product.column, columns.start).address(
-                self.frame.pointers[product.right.buffer], corner, dtype
-            )
+            pointer, dtype = self.frame.pointers[product.right.buffer], self.schedule.panel
+            first = task.at(product.column, columns.start).address(pointer, corner, dtype)
             return builder.offset(first, (segments.start * task.index(self.run) + run.start) * width, dtype)
         packed, length = self._room(self.segment_block * self.run_block * width, dtype), run.stop - run.start
         if columns.multiple % self.lanes:
@@ -150,9 +150,12 @@ class _ProductWriter:
         tile, width = schedule.tile, schedule.width
         all_segments, whole_run = whole(task, Axis("segment", self.segments)), whole(task, Axis("run", self.run))
         count = (rows.stop - rows.start + (tile.rows - 1)) / tile.rows
+        # Which of the kinds of tile runs.
+        uses_last = count >= TILES_WORTH_WIDENING if len(schedule.kinds) > 1 else builder.constant(True, BOOL)
         # While the tiles of this step run, they fetch the next step's panel between them.
-        shares = count * max(tile.prefetches, 1)
-        step = builder.apply("min", (shares + (width * dtype.itemsize - 1)) / shares, _CACHE_LINE)
+        fetches = builder.select(uses_last, max(schedule.kinds[-1].prefetches, 1), max(tile.prefetches, 1))
+        row_bytes, shares = width * schedule.panel.itemsize, count * fetches
+        step = builder.apply("min", (shares + (tile.depth_per_turn * row_bytes - 1)) / shares, CACHE_LINE)
         done = builder.variable(INDEX, 0)
         long = dtype == FLOAT32 and not nonnegative(LONGEST_CHAIN - self.steps)
         totals = self._room(schedule.block_rows * width if long else 0, FLOAT64)
@@ -161,29 +164,23 @@ class _ProductWriter:
                 panel, number = self._panel(task, segments, run, columns), done.get()
                 done.set(number + 1)
                 depth = (segments.stop - segments.start) * (run.stop - run.start)
+                wide = panel if schedule.kinds[-1].panel == schedule.panel else self._widened(panel, depth, uses_last)
                 is_last = builder.constant(True, BOOL) if self.steps == 1 else number.equal(task.index(self.steps - 1))
                 with builder.loop(0, count, nonempty=True) as which:
                     first = which * tile.rows
                     height = builder.apply("min", rows.stop - rows.start - first, tile.rows)
                     sums = self.sums if self.steps == 1 else builder.offset(self.sums, first * width, dtype)
                     table = builder.offset(self.table, segments.start * schedule.block_rows + first, INT64)
-                    ahead = builder.offset(panel, depth * (which * step * tile.prefetches + width * dtype.itemsize))
+                    ahead = builder.offset(
+                        panel, depth * row_bytes + depth / tile.depth_per_turn * fetches * step * which
+                    )
                     accumulate = number & (LONGEST_CHAIN - 1) if long else number
                     pitch, length = builder.constant(schedule.block_rows), segments.stop - segments.start
-                    arguments = [
-                        height,
-                        table,
-                        pitch,
-                        length,
-                        run.start,
-                        run.stop,
-                        panel,
-                        sums,
-                        accumulate,
-                        ahead,
-                        step,
-                    ]
-                    self._call_tile(arguments, columns)
+                    left, right = (
+                        [height, table, pitch, length, run.start, run.stop],
+                        builder.select(uses_last, wide, panel),
+                    )
+                    self._call_tile([*left, right, sums, accumulate, ahead, step], columns, uses_last)
                     if long:
                         with builder.when(
                             builder.select(is_last, number >= LONGEST_CHAIN, accumulate.equal(LONGEST_CHAIN - 1))
@@ -192,15 +189,23 @@ class _ProductWriter:
                     with builder.when(is_last):
                         self._finish(task, sums, Span(rows.start + first, rows.start + first + height), columns)
 
-    def _call_tile(self, arguments: list[Value], columns: Span) -> None:
-        tiles = self.schedule.tiles(self.lanes)
-        if len(tiles) == 1:
-            self.builder.call(self.tile_names[tiles[0]], arguments)
-            return
+    def _widened(self, panel: Value, depth: Value, wanted: Value) -> Value:
+        """A float32 copy of one step of a 16-bit panel, if it is wanted."""
+        builder, width, stored = self.builder, self.schedule.width, self.schedule.panel
+        copy = self._room(self.segment_block * self.run_block * width, self.dtype)
+        with builder.when(wanted), builder.loop(0, depth * width, width, nonempty=True) as start:
+            row = builder.load(builder.offset(panel, start, stored), Type(storage_type(stored), width))
+            builder.store(builder.offset(copy, start, self.dtype), from_storage(row, stored))
+        return copy
+
+    def _call_tile(self, arguments: list[Value], columns: Span, uses_last: Value) -> None:
         vectors = (columns.stop - columns.start + (self.lanes - 1)) / self.lanes
-        for tile in tiles:
-            with self.builder.when(vectors.equal(tile.vectors)):
-                self.builder.call(self.tile_names[tile], arguments)
+        for kind in self.schedule.kinds:
+            tiles = self.schedule.tiles(kind)
+            for tile in tiles:
+                applies = uses_last.equal(kind is self.schedule.kinds[-1])
+                with self.builder.when(applies & vectors.equal(tile.vectors) if len(tiles) > 1 else applies):
+                    self.builder.call(self.tile_names[tile], arguments)
 
     def _carry(self, sums: Value, totals: Value, height: Value, number: Value) -> None:
         """Add a tile's float32 sums to its float64 totals, and leave those in their place too."""

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tensorweld.backends.cpu.chains import ROWS, Callee, ChainSchedule, lower_chain, schedule_chain
+from tensorweld.backends.cpu.knobs import UNTUNED, Knobs
 from tensorweld.backends.cpu.microkernel import Tile
 from tensorweld.backends.cpu.nest_schedules import schedule_nest
 from tensorweld.backends.cpu.packing import pack_panels, pack_strided
 from tensorweld.backends.cpu.product_schedules import ProductSchedule, find_product, schedule_product
 from tensorweld.backends.cpu.products import lower_product
-from tensorweld.ir.axes import coalesced, renamed
+from tensorweld.ir.axes import canonical
+from tensorweld.ir.chain import Chain
 from tensorweld.ir.kernel import Kernel
 from tensorweld.ir.shapes import ShapeEnvironment
-from tensorweld.ir.symbolic import Size, product
+from tensorweld.ir.symbolic import Size, product, substitute, total
 from tensorweld.ir.target import Target
 from tensorweld.lower.frame import Lowered
 from tensorweld.lower.nest import lower_nest, task_grid
@@ -22,39 +25,60 @@ from tensorweld.lower.schedule import NestSchedule
 
 @dataclass(frozen=True, eq=False)
 class Scheduled:
-    """`packings` run once, at load; each writes the buffer of `kernel` that has the name of its own result."""
+    """`packings` run once, at load; each writes the buffer of `kernel` that has the name of its own result.
+
+    Its function calls those of `tiles` and of `members`.
+    """
 
     kernel: Kernel
-    schedule: NestSchedule | ProductSchedule
+    schedule: NestSchedule | ProductSchedule | ChainSchedule
     tasks: Size
     work: Size
     packings: tuple[Scheduled, ...] = ()
     tiles: tuple[Tile, ...] = ()
+    members: tuple[Scheduled, ...] = ()
 
 
-def schedule(kernel: Kernel, shapes: ShapeEnvironment, target: Target, *, runs_once: bool = False) -> Scheduled:
+def schedule(
+    kernel: Kernel, shapes: ShapeEnvironment, target: Target, knobs: Knobs = UNTUNED, *, runs_once: bool = False
+) -> Scheduled:
     """`runs_once` says that packing its weights could not pay."""
     packings: list[Kernel] = []
 
     def packed() -> tuple[Scheduled, ...]:
-        return tuple(schedule(renamed(coalesced(each)), shapes, target, runs_once=True) for each in packings)
+        return tuple(schedule(canonical(each), shapes, target, runs_once=True) for each in packings)
 
+    if isinstance(kernel, Chain):
+        blocks, on_one_block, likely = schedule_chain(kernel, shapes, knobs)
+        # What a block passes on must stay in the caches.
+        inner = Knobs(streaming=False, prefetch=False)
+        members = tuple(schedule(member, likely, target, inner, runs_once=True) for member in on_one_block)
+        tasks, each = product(blocks.grid(kernel)), total(member.work for member in members)
+        return Scheduled(
+            kernel, blocks, tasks, tasks * substitute(each, {ROWS: blocks.rows_in_block(kernel)}), members=members
+        )
     if found := find_product(kernel, shapes, target):
-        chosen, work = schedule_product(kernel, found, shapes, target)
+        chosen, work = schedule_product(kernel, found, shapes, target, knobs)
         if chosen.pack_right is None:
-            kernel, packings = pack_panels(kernel, found, chosen.width)
-        tiles = tuple(chosen.tiles(target.lanes(found.dtype)))
+            kernel, packings = pack_panels(kernel, found, chosen)
+        tiles = tuple(tile for kind in chosen.kinds for tile in chosen.tiles(kind))
         return Scheduled(kernel, chosen, product(chosen.grid(found)), work, packed(), tiles)
-    form, nest, work = schedule_nest(kernel, shapes, target, repacked=not runs_once)
+    form, nest, work = schedule_nest(kernel, shapes, target, knobs, repacked=not runs_once)
     vector = nest.outer.vector or next((stage.vector for stage in nest.stages if stage.vector), None)
     if vector is not None and not runs_once:
         kernel, packings = pack_strided(kernel, vector)
         if packings:
-            form, nest, work = schedule_nest(kernel, shapes, target)
+            form, nest, work = schedule_nest(kernel, shapes, target, knobs)
     return Scheduled(form, nest, product(task_grid(nest)), work, packed())
 
 
-def lower(name: str, scheduled: Scheduled, target: Target, tile_names: Mapping[Tile, str]) -> Lowered:
-    if isinstance(scheduled.schedule, ProductSchedule):
-        return lower_product(name, scheduled.kernel, scheduled.schedule, target, tile_names)
-    return lower_nest(name, scheduled.kernel, scheduled.schedule, target)
+def lower(
+    name: str, scheduled: Scheduled, target: Target, tile_names: Mapping[Tile, str], members: Sequence[Callee] = ()
+) -> Lowered:
+    kernel, chosen = scheduled.kernel, scheduled.schedule
+    if isinstance(chosen, ChainSchedule):
+        assert isinstance(kernel, Chain)
+        return lower_chain(name, kernel, chosen, members, target)
+    if isinstance(chosen, ProductSchedule):
+        return lower_product(name, kernel, chosen, target, tile_names)
+    return lower_nest(name, kernel, chosen, target)

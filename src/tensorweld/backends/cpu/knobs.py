@@ -1,0 +1,38 @@
+"""What the tuner may change in a schedule. Each knob that is None is left to the scheduler."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Knobs:
+    """Their names and meanings are part of the tuning repository's format."""
+
+    # Of a loop nest: registers side by side, cycles in a task, and three switches.
+    unroll: int | None = None
+    task_cycles: int | None = None
+    group_rows: bool | None = None
+    prefetch: bool | None = None
+    streaming: bool | None = None
+    # Of a contraction: the registers across a tile, and the depth and the rows of a block.
+    tile_vectors: int | None = None
+    depth_block: int | None = None
+    block_rows: int | None = None
+
+
+UNTUNED = Knobs()
+
+# The values to try, likeliest first. A repository may hold no others.
+NEST_SPACE: dict[str, tuple[int, ...]] = {
+    "unroll": (2, 4, 1, 8),
+    "group_rows": (True, False),
+    "streaming": (True, False),
+    "prefetch": (True, False),
+    "task_cycles": (16_000, 1000, 64_000),
+}
+PRODUCT_SPACE: dict[str, tuple[int, ...]] = {
+    "tile_vectors": (3, 2, 4, 1),
+    "block_rows": (96, 384, 192, 48, 24, 768),
+    "depth_block": (128, 256, 64, 192, 96),
+}

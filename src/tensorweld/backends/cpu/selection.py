@@ -1,0 +1,131 @@
+"""The CPU's candidates for each kernel, and the casts that the selected one needs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from tensorweld.backends.cpu.product_schedules import Product, find_product, is_weight
+from tensorweld.fusion.candidates import Candidate, Operand, Port, select
+from tensorweld.fusion.kernels import FusedKernel
+from tensorweld.ir.dtypes import ALL, BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HALVES, UINT32, Array, DType
+from tensorweld.ir.graph import Constant, Node
+from tensorweld.ir.scalar import Apply, Choose, Literal, Load, Reduction, Rewriter, Scalar, walk
+from tensorweld.ir.shapes import ShapeEnvironment
+from tensorweld.ir.target import Target
+
+# A smaller weight stays in the caches, where widening it costs more than reading it.
+_SMALLEST_NARROWED = 1 << 14
+_SCANNED_AT_ONCE = 1 << 18
+
+
+@cache
+def candidates(target: Target, *, on_tiles: bool) -> tuple[Candidate, ...]:
+    """For a contraction on register tiles, or for anything else. No result may alias an input."""
+    if not on_tiles:
+        return tuple(Candidate((Port(dtype),), Port(dtype), variadic=True) for dtype in sorted(ALL - HALVES, key=str))
+    single = Port(FLOAT32)
+    panels = [BFLOAT16, FLOAT16] if target.converts_float16 else [BFLOAT16]
+    found = [Candidate((Port(dtype), Port(dtype)), Port(dtype)) for dtype in (FLOAT32, FLOAT64)]
+    found += [Candidate((single, Port(dtype, "packed")), single) for dtype in panels]
+    if target.multiplies_bfloat16:
+        found.append(Candidate((Port(BFLOAT16), Port(BFLOAT16, "packed")), single, inexact=True))
+    return tuple(found)
+
+
+class Selector:
+    """Selects for the kernels of one program. It reads each weight once at most."""
+
+    def __init__(self, shapes: ShapeEnvironment, target: Target, *, low_precision: bool) -> None:
+        self._shapes, self._target, self._low_precision = shapes, target, low_precision
+        self._find_product = cache(lambda kernel: find_product(kernel, shapes, target))
+        self._narrowest = cache(_narrowest)
+
+    def __call__(self, fused: FusedKernel) -> FusedKernel:
+        found, subject = self._find_product(fused.kernel), str(fused.group.root.origin)
+        if found is None or fused.group.setup:
+            # The emitter widens 16-bit floats as it loads them, so that this choice adds nothing to the kernel.
+            operands = [Operand(fused.kernel.stores[0].value.dtype)]
+            select(candidates(self._target, on_tiles=False), operands, subject, low_precision=False)
+            return fused
+        weight = is_weight(found.right, found.right.dtype)
+        operands = [
+            Operand(found.left.dtype),
+            Operand(self._stored_dtype(found, fused) if weight else found.right.dtype, weight),
+        ]
+        # One instruction takes two steps of the depth.
+        lower = self._low_precision and found.depth[-1].extent % 2 == 0
+        chosen = select(candidates(self._target, on_tiles=True), operands, subject, low_precision=lower)
+        left, right = chosen.inputs
+        if right.layout != "packed":
+            return fused
+        factors = [_as(found.left, left.dtype) if chosen.inexact else found.left, _as(found.right, right.dtype)]
+        dot: Scalar = Reduction(
+            "dot",
+            found.reduction.over,
+            factors[:: -1 if found.swapped else 1],
+            FLOAT32 if chosen.inexact else found.reduction.dtype,
+        )
+        dot = _as(dot, found.reduction.dtype)
+        return replace(
+            fused, kernel=fused.kernel.rewritten(Rewriter(rule=lambda s: dot if s == found.reduction else s))
+        )
+
+    def _stored_dtype(self, found: Product, fused: FusedKernel) -> DType:
+        """The narrowest dtype that holds every value of the weight."""
+        if found.right.dtype != FLOAT32:
+            return found.right.dtype
+        dtypes = set(HALVES)
+        for scalar in walk([found.right]):
+            if isinstance(scalar, Load):
+                dtypes &= self._narrowest(fused.tensors[scalar.buffer].node)
+            elif not (isinstance(scalar, Choose) or _is_zero(scalar) or _is_widening(scalar)):
+                return FLOAT32
+        return BFLOAT16 if BFLOAT16 in dtypes else FLOAT16 if dtypes else FLOAT32
+
+
+def _narrowest(node: Node) -> frozenset[DType]:
+    """A 16-bit dtype that holds every element of a weight, if there is one."""
+    if node.dtype != FLOAT32 or not isinstance(node.op, Constant):
+        return HALVES & {node.dtype}
+    if not isinstance(node.size, int) or node.size < _SMALLEST_NARROWED:
+        return frozenset()
+    values = np.require(node.op.read(), requirements=["C", "A"]).reshape(-1)
+    # A weight that does not fit is nearly always found out in its first part.
+    parts = [values[start : start + _SCANNED_AT_ONCE] for start in range(0, values.size, _SCANNED_AT_ONCE)]
+    if not any(np.bitwise_or.reduce(part.view(UINT32)) & 0xFFFF for part in parts):
+        return frozenset({BFLOAT16})
+    return frozenset({FLOAT16} if all(map(_fits_float16, parts)) else ())
+
+
+def _fits_float16(values: Array) -> bool:
+    if np.bitwise_or.reduce(values.view(UINT32)) & 0x1FFF:
+        return False
+    with np.errstate(over="ignore"):
+        return bool(np.array_equal(values.astype(FLOAT16), values))
+
+
+def _is_zero(scalar: Scalar) -> bool:
+    return isinstance(scalar, Literal) and scalar.value == 0
+
+
+def _is_widening(scalar: Scalar) -> bool:
+    return (
+        isinstance(scalar, Apply)
+        and scalar.name == "cast"
+        and scalar.operands[0].dtype in HALVES
+        and scalar.dtype == FLOAT32
+    )
+
+
+def _as(scalar: Scalar, dtype: DType) -> Scalar:
+    """A cast. It sinks through choices and cancels a widening, so that a load stays one that can be read in place."""
+    if scalar.dtype == dtype:
+        return scalar
+    if isinstance(scalar, Choose):
+        return Choose(scalar.sizes, *(_as(arm, dtype) for arm in scalar.operands))
+    if isinstance(scalar, Literal) and scalar.value == 0:
+        return Literal(scalar.value, dtype)
+    return _as(scalar.operands[0], dtype) if _is_widening(scalar) else Apply("cast", [scalar], dtype)

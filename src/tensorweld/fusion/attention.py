@@ -1,0 +1,141 @@
+"""Fused attention: a product, a softmax over its rows and a second product, as one kernel.
+
+It is found by structure, in the kernels that splitting leaves. Whatever elementwise work surrounds the softmax (a
+scale, a mask, a bias, a guard against NaN) is in those already, and so are the views that repeat a head or append to a
+cache. The three then run on one block of queries at a time, so that the scores are never in memory whole. The
+arithmetic is that of the unfused graph.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from tensorweld.fusion.kernels import FusedKernel, Tensor
+from tensorweld.ir.axes import canonical
+from tensorweld.ir.chain import Chain
+from tensorweld.ir.graph import Node
+from tensorweld.ir.kernel import Kernel, Store
+from tensorweld.ir.scalar import Apply, Buffer, Load, Rewriter, Scalar, walk
+from tensorweld.ir.symbolic import Axis, Size, axes_of, divides, flatten, stride_of
+
+# Each axis that picks a line, with the number of lines from one of its steps to the next.
+_Digits = dict[Axis, Size]
+
+
+def fuse_attention(kernels: Sequence[FusedKernel], outputs: Collection[Node]) -> list[FusedKernel]:
+    """Each attention takes the place of its last kernel."""
+    writers = {tensor: fused for fused in kernels for tensor in fused.writes}
+    readers: dict[Tensor, list[FusedKernel]] = defaultdict(list)
+    for fused in kernels:
+        for tensor in fused.reads:
+            readers[tensor].append(fused)
+
+    def sole_reader(fused: FusedKernel) -> FusedKernel | None:
+        first, *others = fused.writes
+        return readers[first][0] if not others and len(readers[first]) == 1 and first.node not in outputs else None
+
+    replaced: dict[FusedKernel, FusedKernel | None] = {}
+    for softmax in filter(_is_softmax, kernels):
+        mixing = sole_reader(softmax)
+        for scoring in (writers[tensor] for tensor in softmax.reads if tensor in writers):
+            trio = scoring, softmax, mixing
+            if mixing is None or sole_reader(scoring) is not softmax or any(each in replaced for each in trio):
+                continue
+            if _multiplies_data(scoring) and _multiplies_data(mixing) and (chain := _chained(scoring, softmax, mixing)):
+                replaced |= {scoring: None, softmax: None, mixing: chain}
+    return [kept for fused in kernels if (kept := replaced.get(fused, fused))]
+
+
+def _is_open(fused: FusedKernel) -> bool:
+    return fused.group.label is None and not fused.group.setup
+
+
+def _is_softmax(fused: FusedKernel) -> bool:
+    exponentials = (scalar for scalar in fused.kernel.scalars if isinstance(scalar, Apply) and scalar.name == "exp")
+    return _is_open(fused) and fused.group.rows is not None and any(exponentials)
+
+
+def _multiplies_data(fused: FusedKernel) -> bool:
+    """Whether it is a product with no weight, which would be better packed and read once."""
+    if not _is_open(fused) or [each.name for each in fused.kernel.reductions] != ["dot"]:
+        return False
+    factors = (walk([factor]) for factor in fused.kernel.reductions[0].operands)
+    return all(any(isinstance(s, Load) and not s.buffer.constant for s in factor) for factor in factors)
+
+
+def _chained(*trio: FusedKernel) -> FusedKernel | None:
+    buffers: dict[Tensor, Buffer] = {}
+    members = [_renamed(fused, buffers) for fused in trio]
+    passed = tuple(buffers[fused.writes[0]] for fused in trio[:2])
+    lines = [_lines(member, passed) for member in members]
+    found = [each for each in lines if each is not None]
+    if len(found) < len(members) or len({key.extent for key, _ in found}) > 1:
+        return None
+    line, (_, softmax, mixing) = found[0][0].extent, members
+    # Each member must go through a line in an inner loop, but for the first, whose results are independent.
+    if found[1][0] in softmax.axes or found[2][0] in mixing.axes:
+        return None
+    shared = _common_axes([digits for _, digits in found], passed[0].size // line)
+    if not shared:
+        return None
+    joined = []
+    for member, (_, digits) in zip(members, found, strict=True):
+        mapping = {axis: _spelled(step, step * axis.extent, shared) for axis, step in digits.items()}
+        own = tuple(axis for axis in member.axes if axis not in digits)
+        joined.append(canonical(Kernel((*shared, *own), member.rewritten(Rewriter(mapping)).stores), keep=shared))
+    chain = Chain(tuple(shared), joined[-1].stores, tuple(joined), passed, line)
+    group = replace(trio[2].group, members={node: None for fused in reversed(trio) for node in fused.group.members})
+    return FusedKernel(group, chain, {buffer: tensor for tensor, buffer in buffers.items()})
+
+
+def _renamed(fused: FusedKernel, buffers: dict[Tensor, Buffer]) -> Kernel:
+    """The kernel, with each tensor under the name that it has in the whole chain."""
+
+    def shared(buffer: Buffer) -> Buffer:
+        return buffers.setdefault(fused.tensors[buffer], replace(buffer, name=f"b{len(buffers)}"))
+
+    def rule(scalar: Scalar) -> Scalar:
+        return Load(shared(scalar.buffer), scalar.offset) if isinstance(scalar, Load) else scalar
+
+    stores = fused.kernel.rewritten(Rewriter(rule=rule)).stores
+    return Kernel(fused.kernel.axes, tuple(replace(store, buffer=shared(store.buffer)) for store in stores))
+
+
+def _lines(kernel: Kernel, passed: Collection[Buffer]) -> tuple[Axis, _Digits] | None:
+    """The axis along a line and those that pick one, if the kernel reaches all passed buffers in one such way."""
+    accesses: list[Load | Store] = [*kernel.loads, *kernel.stores]
+    offset, *others = {access.offset for access in accesses if access.buffer in passed}
+    strides = {axis: stride_of(offset, axis) for axis in axes_of(offset)}
+    key = next((axis for axis, stride in strides.items() if stride == 1), None)
+    if others or key is None:
+        return None
+    digits = {}
+    for axis in (axis for axis in kernel.axes if axis in strides and axis != key):
+        if (stride := strides[axis]) is None or axes_of(stride) or not divides(key.extent, stride):
+            return None
+        digits[axis] = stride // key.extent
+    return (key, digits) if offset == flatten(list(digits), list(digits.values())) * key.extent + key else None
+
+
+def _common_axes(members: Sequence[_Digits], lines: Size) -> dict[Axis, Size] | None:
+    """The coarsest axes, outermost first, of which each member's are made."""
+    steps = list(dict.fromkeys([1, lines, *(step for digits in members for step in digits.values())]))
+    steps.sort(key=lambda step, unsorted=tuple(steps): sum(divides(other, step) for other in unsorted))  # type: ignore[misc]
+    if steps[-1] != lines or not all(divides(low, high) for low, high in itertools.pairwise(steps)):
+        return None
+    for digits in members:
+        ends = [1, *(step * axis.extent for axis, step in digits.items())]
+        if Counter(ends) != Counter([*digits.values(), lines]):
+            return None
+    return {Axis(f"s{k}", high // low): low for k, (high, low) in enumerate(itertools.pairwise(reversed(steps)))}
+
+
+def _spelled(low: Size, high: Size, shared: dict[Axis, Size]) -> Size:
+    """The axis that counts lines from `low` to below `high`, in the shared ones."""
+    inside = {
+        axis: step // low for axis, step in shared.items() if divides(low, step) and divides(step * axis.extent, high)
+    }
+    return flatten(list(inside), list(inside.values()))

@@ -1,0 +1,76 @@
+"""Kernel selection: which of a back end's candidates serves some operands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tensorweld.errors import UnsupportedError
+from tensorweld.ir.dtypes import FLOATS, DType
+
+
+@dataclass(frozen=True)
+class Port:
+    """A kernel reads "any" layout through its index. Only a weight can be "packed", which is done at load."""
+
+    dtype: DType
+    layout: Literal["any", "packed"] = "any"
+
+    def __str__(self) -> str:
+        return f"packed {self.dtype}" if self.layout == "packed" else str(self.dtype)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """With `variadic` it takes any number of inputs, all like its one. One that is `inexact` rounds inside."""
+
+    inputs: tuple[Port, ...]
+    output: Port
+    variadic: bool = False
+    inexact: bool = False
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.inputs))}{', ...' * self.variadic}) -> {self.output}"
+
+
+@dataclass(frozen=True)
+class Operand:
+    """`dtype` is the narrowest that holds its values exactly."""
+
+    dtype: DType
+    is_weight: bool = False
+
+
+def select(
+    candidates: Sequence[Candidate], operands: Sequence[Operand], subject: str, *, low_precision: bool
+) -> Candidate:
+    """An exact match of dtypes, else one that raises precision, with the fewest conversions and then the fewest bytes.
+
+    Under `low_precision` one that lowers it comes first, since a back end lists such a one only for its speed.
+    """
+    ranked = []
+    for number, candidate in enumerate(candidates):
+        ports = candidate.inputs * (len(operands) if candidate.variadic else 1)
+        if len(ports) != len(operands):
+            continue
+        pairs = list(zip(ports, operands, strict=True))
+        if any(port.layout == "packed" and not operand.is_weight for port, operand in pairs):
+            continue
+        converted = [(operand.dtype, port.dtype) for port, operand in pairs if port.dtype != operand.dtype]
+        if not all(source in FLOATS and result in FLOATS for source, result in converted):
+            continue
+        if candidate.inexact:
+            usable = low_precision and all(
+                operand.dtype.itemsize <= candidate.output.dtype.itemsize for operand in operands
+            )
+        else:
+            usable = all(result.itemsize > source.itemsize for source, result in converted)
+        if usable:
+            ranked.append((not candidate.inexact, len(converted), sum(port.dtype.itemsize for port in ports), number))
+    if not ranked:
+        given = ", ".join(str(operand.dtype) for operand in operands)
+        raise UnsupportedError(
+            f"{subject} has no kernel for ({given}). Cast its inputs to suit one of: {'; '.join(map(str, candidates))}."
+        )
+    return candidates[min(ranked)[-1]]

@@ -1,0 +1,274 @@
+"""Winograd's convolution for 3 by 3 windows: fewer multiplications, for larger weights and two transforms.
+
+A kernel becomes four. Two transform the weights (once, at load) and tiles of the input. One multiplies those, as a
+batch of matrix products with one for each point of a tile. The last transforms the products back, and runs the
+epilogue. The transforms evaluate and interpolate polynomials at 0, at some pairs of opposite points, and at infinity.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots
+
+from tensorweld.fusion.kernels import FusedKernel, Tensor
+from tensorweld.fusion.layout import row_major
+from tensorweld.ir.dtypes import BOOL, FLOAT32, INT64
+from tensorweld.ir.graph import Fill, Node
+from tensorweld.ir.kernel import Kernel, Store
+from tensorweld.ir.scalar import (
+    DATA,
+    Apply,
+    Buffer,
+    Choose,
+    IndexValue,
+    Literal,
+    Load,
+    Reduction,
+    Rewriter,
+    Scalar,
+    choose,
+    walk,
+)
+from tensorweld.ir.shapes import ShapeEnvironment
+from tensorweld.ir.symbolic import Axis, Size, ceil_div, flatten, minimum, nonnegative, product, row_major_strides
+
+_TAPS = 3
+# For each side of an output tile, the positive points. Those for 4 round several times less than the usual 1 and 2.
+_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
+# In the time of one floating-point operation in a product: reading a byte of weights, and transforming an element.
+_READING_A_BYTE = 7
+_TRANSFORMING = 36
+# The estimate must promise this much to pay for compiling three more kernels.
+_LEAST_GAIN = 1.25
+_LEAST_SAVING = 5_000_000
+# Planes a multiple of a page apart would compete for the same few lines of the cache.
+_PLANE_GAP = 16
+
+Matrix = Sequence[Sequence[float]]
+# The buffer and the offset for a point of a tile.
+_Planes = Callable[[Size], tuple[Buffer, Size]]
+
+
+@dataclass(frozen=True)
+class _Convolution:
+    """`places` are the two axes along which the window slides, and `taps` the window's own."""
+
+    reduction: Reduction
+    places: tuple[Axis, Axis]
+    taps: tuple[Axis, Axis]
+    channel: Axis
+    feature: Axis
+    others: tuple[Axis, ...]
+
+
+def use_winograd(fused: FusedKernel, shapes: ShapeEnvironment) -> list[FusedKernel]:
+    """The kernels that take the place of one, which is itself unless it is a convolution that gains."""
+    found = None if fused.group.setup or fused.group.label else _recognise(fused.kernel)
+    side = found and _best_side(found, shapes)
+    return _Rewrite(fused, found, side).kernels() if found and side else [fused]
+
+
+def _recognise(kernel: Kernel) -> _Convolution | None:
+    if [(each.name, len(each.over), each.dtype) for each in kernel.reductions] != [("dot", 3, FLOAT32)]:
+        return None
+    (reduction,) = kernel.reductions
+    left, right = reduction.operands
+    *taps, channel = reduction.over
+    features = [axis for axis in kernel.axes if axis in right.axes]
+    if (
+        [tap.extent for tap in taps] != [_TAPS] * 2
+        or len(features) != 1
+        or features[0] in left.axes
+        or DATA in left.axes
+    ):
+        return None
+    is_weight = all(scalar.buffer.constant for scalar in walk([right]) if isinstance(scalar, Load))
+    if not is_weight or not all(isinstance(axis.extent, int) for axis in (channel, *features)):
+        return None
+    # The window slides along an axis if the input depends on that and on the tap through their sum alone.
+    places = [
+        next((a for a in kernel.axes if a in left.axes and Rewriter({a: a + tap, tap: 0})(left) == left), None)
+        for tap in taps
+    ]
+    if places[0] is None or places[1] is None or places[0] == places[1] or any(store.inner for store in kernel.stores):
+        return None
+    others = tuple(axis for axis in kernel.axes if axis not in (*places, *features))
+    return _Convolution(reduction, (places[0], places[1]), (taps[0], taps[1]), channel, features[0], others)
+
+
+def _best_side(found: _Convolution, shapes: ShapeEnvironment) -> int | None:
+    channels, features = shapes.hint(found.channel.extent), shapes.hint(found.feature.extent)
+    # A symbolic batch is most often 1.
+    batch = math.prod(axis.extent for axis in found.others if isinstance(axis.extent, int))
+
+    def time(side: int) -> float:
+        tiles = batch * math.prod(math.ceil(shapes.hint(axis.extent) / side) for axis in found.places)
+        points = (side + _TAPS - 1) ** 2
+        multiplying = 2 * tiles * points * channels * features
+        reading = _READING_A_BYTE * points * channels * features * FLOAT32.itemsize
+        transforming = _TRANSFORMING * tiles * points * (channels + features) * (side > 1)
+        # The two overlap, but not wholly.
+        return max(multiplying, reading) + 0.3 * min(multiplying, reading) + transforming
+
+    side = min(_POINTS, key=time)
+    return side if time(1) > _LEAST_GAIN * time(side) and time(1) - time(side) > _LEAST_SAVING else None
+
+
+@cache
+def _matrices(side: int) -> tuple[Matrix, Matrix, Matrix]:
+    """The transforms of the input, of the weights and of the products, along one axis."""
+    points = [0.0, *(sign * point for point in _POINTS[side] for sign in (1, -1))]
+    rests = [[other for other in points if other != point] for point in points]
+    inputs = [*([*polyfromroots(rest), 0.0] for rest in rests), polyfromroots(points)]
+    scales = [math.prod(point - other for other in rest) for point, rest in zip(points, rests, strict=True)]
+    weights = [
+        *(point ** np.arange(_TAPS) / scale for point, scale in zip(points, scales, strict=True)),
+        np.eye(_TAPS)[-1],
+    ]
+    products = [[*(point**power for point in points), float(power == side - 1)] for power in range(side)]
+    return np.array(inputs).tolist(), np.array(weights).tolist(), products
+
+
+def _weighted_sum(terms: Sequence[tuple[float, Scalar]]) -> Scalar:
+    (factor, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
+    total = total if factor == 1 else Apply("mul", [Literal(factor, FLOAT32), total], FLOAT32)
+    for factor, value in rest:
+        if abs(factor) == 1:
+            total = Apply("add" if factor > 0 else "sub", [total, value], FLOAT32)
+        else:
+            total = Apply("multiply_add", [Literal(factor, FLOAT32), value, total], FLOAT32)
+    return total
+
+
+def _evaluated(matrix: Matrix, values: Sequence[Scalar]) -> Iterator[Scalar]:
+    """A row for each point. Those of opposite points share their even and their odd terms."""
+    for row in matrix:
+        halves = []
+        for terms in (
+            [(f, v) for f, v in zip(row[parity::2], values[parity::2], strict=True) if f] for parity in (0, 1)
+        ):
+            halves += [(terms[-1][0], _weighted_sum([(f / terms[-1][0], v) for f, v in terms]))] if terms else []
+        yield _weighted_sum(halves)
+
+
+def _interpolated(matrix: Matrix, values: Sequence[Scalar]) -> Iterator[Scalar]:
+    """A column for each point. Those of opposite points are needed only as their sum and their difference."""
+    for power, row in enumerate(matrix):
+        pairs = [
+            (row[k], Apply("sub" if power % 2 else "add", values[k : k + 2], FLOAT32))
+            for k in range(1, len(row) - 1, 2)
+        ]
+        yield _weighted_sum([*pairs, *((row[k], values[k]) for k in (0, -1) if row[k])])
+
+
+class _Rewrite:
+    def __init__(self, fused: FusedKernel, found: _Convolution, side: int) -> None:
+        self.fused, self.found, self.side, self.span = fused, found, side, side + _TAPS - 1
+        self.tiles = tuple(Axis(f"tile{k}", ceil_div(axis.extent, side)) for k, axis in enumerate(found.places))
+        self.outer = (*found.others, *self.tiles)
+        self.tensors = dict(fused.tensors)
+        self.contraction = fused.group.contraction or fused.group.root
+
+    def kernels(self) -> list[FusedKernel]:
+        found, point = self.found, Axis("point", self.span**2)
+        for_inputs, for_weights, for_products = _matrices(self.side)
+        left, right = found.reduction.operands
+        weight_axes, input_axes = (found.feature, found.channel), (*self.outer, found.channel)
+        product_axes = (*self.outer, found.feature)
+        weights, inputs = self._planes("weights", weight_axes, constant=True), self._planes("inputs", input_axes)
+        products = self._planes("products", product_axes)
+
+        taps = [
+            [Rewriter(dict(zip(found.taps, (i, j), strict=True)))(right) for j in range(_TAPS)] for i in range(_TAPS)
+        ]
+        patch = [[self._input(left, i, j) for j in range(self.span)] for i in range(self.span)]
+        dot = Reduction("dot", [found.channel], [Load(*inputs(point)), Load(*weights(point))], FLOAT32)
+        tile = [[Load(*products(i * self.span + j)) for j in range(self.span)] for i in range(self.span)]
+
+        def stores(planes: _Planes, values: list[list[Scalar]]) -> tuple[Store, ...]:
+            return tuple(Store(*planes(k), value) for k, value in enumerate(itertools.chain(*values)))
+
+        return [
+            self._kernel(
+                weight_axes,
+                stores(weights, _both_ways(_evaluated, for_weights, taps)),
+                "transform of the weights",
+                setup=True,
+            ),
+            self._kernel(
+                input_axes, stores(inputs, _both_ways(_evaluated, for_inputs, patch)), "transform of the input"
+            ),
+            self._kernel((point, *product_axes), (Store(*products(point), dot),), "products"),
+            self._kernel(
+                product_axes,
+                tuple(self._results(_both_ways(_interpolated, for_products, tile))),
+                "transform back",
+                last=True,
+            ),
+        ]
+
+    def _planes(self, name: str, axes: Sequence[Axis], *, constant: bool = False) -> _Planes:
+        extents = [axis.extent for axis in axes]
+        pitch, offset = product(extents) + _PLANE_GAP, flatten(axes, row_major_strides(extents))
+        node = Node(Fill(0.0), (), FLOAT32, (self.span**2, pitch), self.contraction.origin)
+        buffer = Buffer(f"winograd_{name}", FLOAT32, node.size, constant)
+        self.tensors[buffer] = Tensor(node, FLOAT32, row_major(node.shape), constant)
+        return lambda point: (buffer, point * pitch + offset)
+
+    def _input(self, left: Scalar, *within: int) -> Scalar:
+        """An element of a tile's patch. A last tile may reach past all that any window reads."""
+        places = [tile * self.side + k for tile, k in zip(self.tiles, within, strict=True)]
+        inside = [axis.extent + _TAPS - 2 - place for axis, place in zip(self.found.places, places, strict=True)]
+        mapping: dict[Axis, Size] = dict(zip(self.found.places, places, strict=True)) | dict.fromkeys(
+            self.found.taps, 0
+        )
+        value = Rewriter(mapping)(left)
+        zero = Literal(0.0, FLOAT32)
+        if isinstance(value, Choose) and value.operands[1] == zero:
+            inside, value = [*inside, *value.sizes], value.operands[0]
+        return choose(inside, lambda: value, lambda: zero)
+
+    def _results(self, sums: list[list[Scalar]]) -> Iterator[Store]:
+        """The epilogue for each element of a tile. One past the edge stores its neighbour again."""
+        found = self.found
+        for i, j in itertools.product(range(self.side), repeat=2):
+            wanted = [tile * self.side + k for tile, k in zip(self.tiles, (i, j), strict=True)]
+            for place, axis, earlier in zip(wanted, found.places, (sums[i - 1][j], sums[i][j - 1]), strict=True):
+                if not nonnegative(axis.extent - 1 - place):
+                    past = Apply("less", [IndexValue(axis.extent - 1 - place), Literal(0, INT64)], BOOL)
+                    sums[i][j] = Apply("select", [past, earlier, sums[i][j]], FLOAT32)
+            moved = Rewriter(
+                {axis: minimum(place, axis.extent - 1) for axis, place in zip(found.places, wanted, strict=True)}
+            )
+            replaced = _with_sum(sums[i][j])
+            yield from (store.rewritten(moved).rewritten(replaced) for store in self.fused.kernel.stores)
+
+    def _kernel(
+        self, axes: Sequence[Axis], stores: tuple[Store, ...], role: str, *, setup: bool = False, last: bool = False
+    ) -> FusedKernel:
+        # An axis of one step is no loop.
+        kernel = Kernel(tuple(axes), stores).rewritten(Rewriter({axis: 0 for axis in axes if axis.extent == 1}))
+        group = self.fused.group
+        if not last:
+            group = replace(group, stores={}, setup=setup, members={self.contraction: None})
+        return FusedKernel(
+            group, kernel, self.tensors, note=f"Winograd's {role}, on tiles of {self.side} by {self.side}"
+        )
+
+
+def _with_sum(total: Scalar) -> Rewriter:
+    return Rewriter(rule=lambda scalar: total if isinstance(scalar, Reduction) else scalar)
+
+
+def _both_ways(
+    transform: Callable[[Matrix, Sequence[Scalar]], Iterator[Scalar]], matrix: Matrix, grid: Sequence[Sequence[Scalar]]
+) -> list[list[Scalar]]:
+    """The transform down each column of a grid, and then along each row."""
+    columns = [list(transform(matrix, column)) for column in zip(*grid, strict=True)]
+    return [list(transform(matrix, row)) for row in zip(*columns, strict=True)]
