@@ -28,7 +28,8 @@ pytestmark = pytest.mark.filterwarnings("error")
         ('--enable_cluster_ops="MatMul, Conv"', {"enable_cluster_ops": ("MatMul", "Conv")}),
         ('"--dump_as_text --parallel_ops_level=1"', {"dump_as_text": True, "parallel_ops_level": 1}),
         ("""'--dump_as_text' "--disable_pass='a.b, 1.2'" """, {"dump_as_text": True, "disable_pass": ("a.b", "1.2")}),
-        ("--online_tuning=0", {}),
+        ("--online_tuning=2", {"online_tuning": 2}),
+        (r'--repository_path="C:\a b=c"', {"repository_path": r"C:\a b=c"}),
     ],
 )
 def test_valid_text(text, changes):
@@ -100,15 +101,6 @@ def test_the_environment_is_read_each_time_and_loses_flag_by_flag(monkeypatch):
     monkeypatch.setenv("TENSORWELD_FLAGS", "--nonsense")
     with pytest.warns(FlagWarning, match="TENSORWELD_FLAGS: '--nonsense'"):
         assert resolve_flags() == Flags()
-
-
-@pytest.mark.parametrize(
-    ("text", "changes"),
-    [("--online_tuning=2", {"online_tuning": 2}), (r'--repository_path="C:\a b=c"', {"repository_path": r"C:\a b=c"})],
-)
-def test_asking_for_tuning_warns(text, changes):
-    with pytest.warns(FlagWarning, match="no effect yet"):
-        assert resolve_flags(text) == Flags(**changes)
 
 
 def test_unknown_rules_warn():

@@ -178,7 +178,7 @@ def test_expand_lists(flags, expected):
 
 
 def test_passes_are_switched_by_number_or_by_name():
-    assert ops(BRANCHES, "--disable_pass=kernels.parallel") == ops(BRANCHES, "--disable_pass=4.1") == ["x", "y", "z"]
+    assert ops(BRANCHES, "--disable_pass=kernels.parallel") == ops(BRANCHES, "--disable_pass=4.5") == ["x", "y", "z"]
     assert ops(BRANCHES, "--opt_level=1 --enable_pass=kernels.parallel") == ["x y z"]
     with pytest.warns(FlagWarning, match="kernels.parallel"):
         assert ops(BRANCHES, "--disable_pass=kernels.paralel") == ["x y z"]
@@ -258,8 +258,8 @@ def test_convolutions_pass_channels_last_between_them():
         "(float[1,16,9,9] x) => (y) { c = Conv<pads=[1,1,1,1]>(x, w)  r = Relu(c)  y = Conv<pads=[1,1,1,1]>(r, w) }",
         w=floats(16, 16, 3, 3),
     )
-    first, second = checked(model).kernels
-    assert first.build_info.outputs[0].layout == "d1 + 144*d2 + 16*d3"
+    _, first, second = checked(model).kernels
+    assert first.build_info.outputs[0].layout == second.build_info.inputs[0].layout == "channels-last"
     assert second.build_info.outputs[0].layout == "plain"
 
 

@@ -26,8 +26,8 @@ def pair():
 @pytest.fixture
 def builds(monkeypatch):
     """A list that grows by one for each variant that is compiled."""
-    seen, original = [], program_module.compile_graph
-    monkeypatch.setattr(program_module, "compile_graph", lambda *a: seen.append(a) or original(*a))
+    seen, original = [], program_module.Linkable.load
+    monkeypatch.setattr(program_module.Linkable, "load", lambda *a: seen.append(a) or original(*a))
     return seen
 
 

@@ -14,7 +14,7 @@ from tensorweld.flags import Flags, resolve_flags
 from tensorweld.link.driver import Executable
 from tensorweld.link.options import LinkOptions, resolve_options
 from tensorweld.ops.interpreter import interpret
-from tensorweld.pipeline import compile_graph, run_passes
+from tensorweld.pipeline import run_passes
 
 # A kernel that fails to compile is split with a warning, which would hide the fault here.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -37,7 +37,7 @@ def seeds(block, count):
 def check(seed, flags="", target=None, super_kernel=True, threads=2, repeats=1):
     builder, graph, calls = random_graph(seed)
     options = resolve_options(super_kernel)
-    compiled = compile_graph(graph, builder, resolve_flags(flags), options, target or host_target(), 2)
+    compiled = run_passes(graph, builder, resolve_flags(flags), options, target or host_target()).linkable().load(2)
     executable = Executable(compiled.plan, compiled.library, compiled.weights, threads=threads, options=options)
     for arrays in calls:
         expected = interpret(graph, arrays, widen=True)

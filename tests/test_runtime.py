@@ -188,11 +188,10 @@ def test_a_bad_index_raises_and_the_program_still_works(threads, super_kernel):
         np.testing.assert_array_equal(program.run([indices])[0], indices * 10 + 11)
 
 
-def test_run_kernel_gives_the_status():
+def test_one_kernel_can_be_called_alone():
     source, result = np.arange(5000), np.zeros(5000, INT64)
-    assert driver.run_kernel(library().address("increment"), [source, result], 5000, 0, 10**7, None) == 0
+    driver.kernel_call(library(), launch("increment", "", 5000), [source, result], None)()
     np.testing.assert_array_equal(result, source + 1)
-    assert driver.run_kernel(library().address("gather"), [source, source - 1, result, result], 5000, 0, 10**7, 2) == 1
 
 
 @pytest.mark.parametrize("where", ["slot", "output", "scratch"])

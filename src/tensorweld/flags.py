@@ -80,11 +80,7 @@ def resolve_flags(text: str = "") -> Flags:
     given: dict[str, Any] = _parse(os.environ.get(ENVIRONMENT_VARIABLE, ""), ENVIRONMENT_VARIABLE)
     given |= _parse(text, "flags")
     level = given.setdefault("opt_level", _DEFAULTS["opt_level"] if given.get("enable_graph_kernel", True) else 0)
-    flags = Flags(**{name: level >= least for name, least in _ON_FROM_LEVEL.items()} | given)
-    for name in ("online_tuning", "repository_path"):
-        if given.get(name):
-            _warn(f"--{name}={given[name]} has no effect yet: this version of tensorweld has no tuner.")
-    return flags
+    return Flags(**{name: level >= least for name, least in _ON_FROM_LEVEL.items()} | given)
 
 
 def warn_of_unknown_names(flags: Flags, flag_names: Iterable[str], known: Collection[str], kind: str) -> None:

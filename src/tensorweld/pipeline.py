@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from tensorweld.fusion.kernels import FusedKernel, build_kernels, in_canonical_f
 from tensorweld.fusion.parallel import combine
 from tensorweld.fusion.siblings import merge_siblings
 from tensorweld.fusion.split import Partition, split
+from tensorweld.fusion.staging import stage_input
 from tensorweld.fusion.winograd import use_winograd
 from tensorweld.ir.builder import GraphBuilder
 from tensorweld.ir.dtypes import Array
@@ -30,7 +31,7 @@ from tensorweld.link.bindings import Bound, Data, bind
 from tensorweld.link.objects import Code, Objects, describe
 from tensorweld.link.options import LinkOptions
 from tensorweld.link.planner import make_plan
-from tensorweld.link.weights import prepare_weights
+from tensorweld.link.weights import Recipe, Sources, make_recipe, prepare_weights
 from tensorweld.passes.common_subexpressions import merge_common_subexpressions
 from tensorweld.passes.constants import fold_constants
 from tensorweld.passes.dead_code import remove_dead_code
@@ -41,6 +42,8 @@ from tensorweld.passes.transforms import optimize_transforms
 from tensorweld.report.dump import Dump
 from tensorweld.report.kernels import KernelReport, build_info, explain, report_step
 from tensorweld.runtime.loader import Library
+from tensorweld.tune.repository import Repository
+from tensorweld.tune.search import Progress, tune
 
 
 @dataclass(frozen=True)
@@ -57,15 +60,42 @@ class Compiled:
         return self.explanation
 
 
+@dataclass(frozen=True)
+class Linkable:
+    """What the passes leave: a program whose code is not loaded and whose weights are not prepared."""
+
+    plan: Plan
+    code: Mapping[str, bytes]
+    recipe: Recipe
+    sources: Sources
+    kernels: tuple[KernelReport, ...]
+    explanation: str
+
+    def load(self, threads: int | None) -> Compiled:
+        library = Library(self.code.values(), list(self.code))
+        weights = prepare_weights(self.recipe, self.sources, library, threads)
+        return Compiled(self.plan, library, weights, self.kernels, self.explanation)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Where tuned schedules are kept; and, for `online_tuning`, the threads to time on and what shows the progress."""
+
+    repository: Repository
+    threads: int | None = None
+    progress: Progress = iter
+
+
 @dataclass
 class Compilation:
-    """What the passes hand on. Each field after `objects` is filled by a later pass than the one before."""
+    """What the passes hand on. Each field after `tuning` is filled by a later pass than the one before."""
 
     graph: Graph
     builder: GraphBuilder
     flags: Flags
     options: LinkOptions
     objects: Objects
+    tuning: Tuning | None
     kept_apart: frozenset[Origin] = frozenset()
     labels: Labels = field(default_factory=dict)
     partition: Partition = field(default_factory=lambda: Partition([], {}))
@@ -75,6 +105,16 @@ class Compilation:
     plan: Plan = field(default_factory=lambda: Plan((), (), (), (), ()))
     weights: list[Data] = field(default_factory=list)
     setup: list[Bound] = field(default_factory=list)
+
+    def linkable(self) -> Linkable:
+        at_load = [fused for fused in self.kernels if fused.group.setup]
+        return Linkable(
+            self.plan,
+            self.objects.code,
+            *make_recipe(self.weights, self.setup),
+            tuple(report_step(step, self.codes) for step in self.steps),
+            explain(self.steps, at_load, self.codes, self.partition.reasons),
+        )
 
 
 class Pass(NamedTuple):
@@ -121,6 +161,10 @@ def _attention(state: Compilation) -> None:
     state.kernels = fuse_attention(state.kernels, set(map(under_reshapes, state.graph.outputs)))
 
 
+def _stage_inputs(state: Compilation) -> None:
+    state.kernels = [part for fused in state.kernels for part in stage_input(fused)]
+
+
 def _winograd(state: Compilation) -> None:
     state.kernels = [part for fused in state.kernels for part in use_winograd(fused, state.builder.shapes)]
 
@@ -133,6 +177,27 @@ def _select(state: Compilation) -> None:
 
 def _combine(state: Compilation) -> None:
     state.steps = combine([fused for (fused,) in state.steps], whole_graph=state.flags.parallel_ops_level == 1)
+
+
+def _tune(state: Compilation) -> None:
+    if (tuning := state.tuning) is None:
+        return
+    if level := state.flags.online_tuning:
+        kernels = {
+            fused.kernel: " ".join(origin.op for origin in fused.group.origins)
+            for step in state.steps
+            for fused in step
+        }
+        tune(
+            kernels,
+            tuning.repository,
+            level,
+            state.builder.shapes,
+            state.objects.target,
+            tuning.threads,
+            tuning.progress,
+        )
+    state.objects.knobs = tuning.repository.knobs
 
 
 class _FusedKernelError(CompileError):
@@ -189,6 +254,11 @@ def _steps_text(state: Compilation) -> str:
     )
 
 
+def _knobs_text(state: Compilation) -> str:
+    digests = dict.fromkeys(fused.kernel.digest for fused in state.kernels)
+    return "".join(f"{digest}: {state.objects.knobs.get(digest, 'untuned')}\n" for digest in digests)
+
+
 def _codes_text(state: Compilation) -> str:
     return "\n".join(f"{code.name}:\n{describe(code.scheduled)}" for code in dict.fromkeys(state.codes.values()))
 
@@ -213,6 +283,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         Pass(
             "attention", _attention, _kernels_text, lambda f: f.enable_stitch_fusion and is_chosen("fused_attention", f)
         ),
+        Pass("stage_inputs", _stage_inputs, _kernels_text, lambda flags: flags.enable_trans_op_optimize),
         # bfloat16 leaves its transforms no bits to lose.
         Pass(
             "winograd",
@@ -222,6 +293,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         ),
         Pass("select", _select, _steps_text),
         Pass("parallel", _combine, _steps_text, lambda flags: flags.enable_parallel_fusion),
+        Pass("tune", _tune, _knobs_text, lambda _: True),
         Pass("generate", _generate, _codes_text),
     ),
     "link": (Pass("plan", _plan, lambda state: format_plan(state.plan)),),
@@ -245,12 +317,19 @@ def _chosen_passes(flags: Flags) -> Iterator[tuple[str, Pass]]:
     warn_of_unknown_names(flags, ("enable_pass", "disable_pass"), known, "pass")
 
 
-def run_passes(graph: Graph, builder: GraphBuilder, flags: Flags, options: LinkOptions, target: Target) -> Compilation:
+def run_passes(
+    graph: Graph,
+    builder: GraphBuilder,
+    flags: Flags,
+    options: LinkOptions,
+    target: Target,
+    tuning: Tuning | None = None,
+) -> Compilation:
     """Everything short of loading the code, so that `target` may be another machine."""
     passes = list(_chosen_passes(flags))
     dump = Dump() if flags.dump_as_text else None
     objects = Objects(builder.shapes, target)
-    state = Compilation(graph, builder, flags, options, objects)
+    state = Compilation(graph, builder, flags, options, objects, tuning)
     position = 0
     while position < len(passes):
         name, each = passes[position]
@@ -259,7 +338,9 @@ def run_passes(graph: Graph, builder: GraphBuilder, flags: Flags, options: LinkO
         except _FusedKernelError as failure:
             listed = ", ".join(map(str, failure.origins))
             warnings.warn(f"The kernel for {listed} failed to compile, so they run apart. {failure}", stacklevel=2)
-            state = Compilation(state.graph, builder, flags, options, objects, state.kept_apart.union(failure.origins))
+            state = Compilation(
+                state.graph, builder, flags, options, objects, tuning, state.kept_apart.union(failure.origins)
+            )
             position = [each.run for _, each in passes].index(_cluster)
             continue
         if dump:
@@ -268,18 +349,3 @@ def run_passes(graph: Graph, builder: GraphBuilder, flags: Flags, options: LinkO
     if dump:
         dump.write_code(objects.functions, target)
     return state
-
-
-def compile_graph(
-    graph: Graph, builder: GraphBuilder, flags: Flags, options: LinkOptions, target: Target, threads: int | None
-) -> Compiled:
-    state = run_passes(graph, builder, flags, options, target)
-    library = state.objects.link()
-    at_load = [fused for fused in state.kernels if fused.group.setup]
-    return Compiled(
-        state.plan,
-        library,
-        prepare_weights(state.weights, state.setup, library, threads),
-        tuple(report_step(step, state.codes) for step in state.steps),
-        explain(state.steps, at_load, state.codes, state.partition.reasons),
-    )

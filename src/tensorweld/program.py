@@ -23,8 +23,10 @@ from tensorweld.ir.plan import TensorType
 from tensorweld.ir.symbolic import symbols_of
 from tensorweld.link.driver import Entry, Executable, Span
 from tensorweld.link.options import resolve_options
-from tensorweld.pipeline import compile_graph
+from tensorweld.model_cache import ModelCache, is_cacheable
+from tensorweld.pipeline import Linkable, Tuning, run_passes
 from tensorweld.report.kernels import KernelReport
+from tensorweld.tune.repository import Repository
 from tensorweld.variants import Trace, Variant, trace_ahead, trace_call
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
@@ -56,7 +58,7 @@ def open_model(source: ModelSource) -> OnnxModel:
     return read_model(copy.deepcopy(source) if isinstance(source, ModelProto) else source)
 
 
-def _check_options(flags: object, device: object, threads: object) -> None:
+def check_options(flags: object, device: object, threads: object) -> None:
     if not isinstance(flags, str):
         raise InputTypeError(f"flags is a {type(flags).__name__}; pass one string, such as '--opt_level=2'.")
     if device in ("aicore", "aicpu"):
@@ -89,7 +91,7 @@ class Program:
         threads: int | None = None,
         super_kernel: bool | str = True,
     ) -> None:
-        _check_options(flags, device, threads)
+        check_options(flags, device, threads)
         self._model = model
         self._inputs = tuple(model.inputs if inputs is None else inputs)
         self._names = tuple(tensor.name for tensor in self._inputs)
@@ -98,12 +100,13 @@ class Program:
         self._target = current_target()
         self._threads = None if threads is None else int(threads)
         self._options = resolve_options(super_kernel)
+        self._tuning = Tuning(Repository(self._flags.repository_path, self._target), self._threads)
         # Most recently used first. Replaced whole, so that it can be read without a lock.
         self._variants: tuple[Variant, ...] = ()
         self._compiling, self._reordering = threading.Lock(), threading.Lock()
         self._run: Entry = _decline
         try:
-            self._prefer(self._build(trace_ahead(model, self._inputs)))
+            self._prefer(self._build_ahead())
         except ValueNeeded as needed:
             self._check_scope([needed.input_name])
         except ShapeError:
@@ -210,13 +213,32 @@ class Program:
                 f"{listed(names)}. Make that input a constant, or set strict-scope-check=bypass."
             )
 
-    def _build(self, trace: Trace) -> Variant:
+    def _build_ahead(self) -> Variant:
+        """The variant for typical sizes, from the cache if it is there."""
+        cache = None
+        if is_cacheable(self._flags):
+            cache = ModelCache(
+                self._model, self._inputs, self._flags, self._options, self._target, self._tuning.repository
+            )
+        if cache and (linkable := cache.load()):
+            return self._loaded(linkable, {})
+        return self._build(trace_ahead(self._model, self._inputs), cache)
+
+    def _build(self, trace: Trace, cache: ModelCache | None = None) -> Variant:
         self._check_scope(trace.values)
-        compiled = compile_graph(trace.graph, trace.builder, self._flags, self._options, self._target, self._threads)
+        state = run_passes(trace.graph, trace.builder, self._flags, self._options, self._target, self._tuning)
+        linkable = state.linkable()
+        # A kernel that failed to compile must warn again.
+        if cache and not state.kept_apart:
+            cache.store(linkable)
+        return self._loaded(linkable, trace.values)
+
+    def _loaded(self, linkable: Linkable, values: Mapping[str, Array]) -> Variant:
+        compiled = linkable.load(self._threads)
         executable = Executable(
             compiled.plan, compiled.library, compiled.weights, threads=self._threads, options=self._options
         )
-        return Variant(compiled, executable, trace.values)
+        return Variant(compiled, executable, values)
 
     def _prefer(self, variant: Variant) -> Variant:
         with self._reordering:

@@ -6,7 +6,10 @@ import json
 import math
 import statistics
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,19 +17,26 @@ import numpy as np
 import typer
 from rich import box
 from rich.console import Console
+from rich.progress import track
 from rich.table import Table
 
 import tensorweld
+from tensorweld.arguments import checked_input
+from tensorweld.backends.cpu.targets import current_target
 from tensorweld.cli.demo_model import transformer_block
 from tensorweld.cli.tensors import random_inputs, read_inputs, write_outputs
 from tensorweld.errors import CompileError, OptionError
 from tensorweld.flags import resolve_flags
 from tensorweld.frontends.onnx import OnnxModel
 from tensorweld.ir.dtypes import Array
-from tensorweld.program import Program, open_model
+from tensorweld.link.options import LinkOptions
+from tensorweld.pipeline import Tuning, run_passes
+from tensorweld.program import Program, check_options, open_model
 from tensorweld.runtime.cache import stats
-from tensorweld.variants import reference
+from tensorweld.tune.repository import Repository
+from tensorweld.variants import reference, trace_call
 
+DEFAULT_TUNING_LEVEL = 2
 DEMO_TOLERANCE = 1e-5
 LOW_PRECISION_TOLERANCE = 3e-2
 
@@ -156,6 +166,44 @@ def explain(
         print(json.dumps(report, default=str))
     else:
         print(program.explain().rstrip())
+
+
+@app.command()
+def tune(
+    model: ModelPath,
+    inputs: Inputs = None,
+    dim: Dims = None,
+    flags: FlagText = "",
+    device: Device = "cpu",
+    threads: Threads = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time other schedules for a model's kernels, and keep the best. --flags sets the level and the repository."""
+    check_options(flags, device, threads)
+    opened, arrays = _open(model, inputs, dim)
+    arrays = [checked_input(opened.name, *pair) for pair in zip(opened.inputs, arrays, strict=True)]
+    resolved, target, console = resolve_flags(flags), current_target(), Console(stderr=True)
+    repository, trace = Repository(resolved.repository_path, target), trace_call(opened, opened.inputs, arrays)
+    progress = partial(track, description="Tuning", console=console, transient=True, disable=not console.is_terminal)
+    resolved = replace(resolved, online_tuning=resolved.online_tuning or DEFAULT_TUNING_LEVEL)
+    state = run_passes(
+        trace.graph, trace.builder, resolved, LinkOptions(), target, Tuning(repository, threads, progress)
+    )
+    if not repository.is_sound:
+        raise OptionError(
+            f"Nothing could be kept in {repository.path}; name another with --repository_path in --flags."
+        )
+    uses = Counter(fused.kernel.digest for fused in state.kernels)
+    rows = [
+        {"uses": count, **{key: entry.get(key) for key in ("ops", "untuned_us", "tuned_us", "knobs")}}
+        for digest, count in uses.items()
+        if (entry := repository.entries.get(digest))
+    ]
+    if as_json:
+        print(json.dumps({"repository": str(repository.path), "kernels": rows}))
+    else:
+        _print_table(["Uses", "Ops", "Untuned, µs", "Tuned, µs", "Knobs"], [list(row.values()) for row in rows])
+        print(f"{len(rows)} of {len(uses)} distinct kernels are worth tuning, and are kept in {repository.path}.")
 
 
 @app.command("flags", context_settings={"ignore_unknown_options": True})

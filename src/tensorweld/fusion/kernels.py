@@ -42,7 +42,7 @@ from tensorweld.ir.scalar import (
     walk,
 )
 from tensorweld.ir.shapes import ShapeEnvironment
-from tensorweld.ir.symbolic import Shape, Size, atoms_of, substitute, total
+from tensorweld.ir.symbolic import Axis, Shape, Size, atoms_of, flatten, row_major_strides, stride_of, substitute, total
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +91,9 @@ def build_kernels(
             internal = node not in outputs
             narrow = low_precision and internal and node.dtype == FLOAT32 and not isinstance(node.op, Reduce)
             layout = choose_layout(index, node.shape, order) if internal else row_major(node.shape)
+            # A product writes a short run at a time whatever the order of its rows, so that they may suit the reader.
+            if group.contraction is not None and order and _ends_in(index, node.shape, order[-1]):
+                layout = row_major(node.shape)
             tensors[node] = Tensor(node, BFLOAT16 if narrow and not group.setup else node.dtype, layout, group.setup)
         reductions = [scalar for scalar in walk(values) if isinstance(scalar, Reduction)]
         rows = frozenset().union(*(reduction.axes for reduction in reductions))
@@ -114,6 +117,10 @@ def in_canonical_form(fused: FusedKernel) -> FusedKernel:
     behind = fused.tensors | {window: fused.tensors[buffer] for window, (buffer, _) in windows.items()}
     starts = {window.name: start for window, (_, start) in windows.items()}
     return replace(fused, kernel=canonical(kernel), tensors=behind, starts=starts)
+
+
+def _ends_in(index: Shape, shape: Shape, axis: Axis) -> bool:
+    return stride_of(flatten(index, row_major_strides(shape)), axis) == 1
 
 
 def _without_divisions(indices: list[Shape], values: list[Scalar]) -> tuple[list[Shape], list[Scalar]]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import NoReturn, Protocol
 
@@ -70,17 +71,13 @@ class Executable:
         )
 
 
-def run_kernel(
-    address: int, buffers: Sequence[Array], tasks: int, scratch_bytes: int, work: int, threads: int | None
-) -> int:
-    """Run one kernel on the pool, and give its status."""
+def kernel_call(
+    library: Library, launch: Launch, buffers: Sequence[Array], threads: int | None
+) -> Callable[[], object]:
+    """A function that runs one launch of known sizes on the pool, with these arrays for its buffers."""
     places = tuple(Place("weight", position) for position in range(len(buffers)))
-    plan = Plan((), (), (), (), (Step((Launch("", places, (), tasks, scratch_bytes, work, ""),)),))
-    try:
-        _entry(plan, lambda _: address, buffers, team_size(threads), LinkOptions())[0](())
-    except BadIndexError:
-        return 1
-    return 0
+    plan = Plan((), (), (), (), (Step((replace(launch, buffers=places),)),))
+    return partial(_entry(plan, library.address, buffers, team_size(threads), LinkOptions())[0], ())
 
 
 def _entry(

@@ -18,7 +18,7 @@ from tensorweld.backends.cpu.scheduling import Scheduled, lower, schedule
 from tensorweld.ir.build_info import BuildInfo
 from tensorweld.ir.kernel import Kernel, format_kernel
 from tensorweld.ir.loop import Function
-from tensorweld.ir.plan import Footprint, Preload
+from tensorweld.ir.plan import Footprint, Launch, Place, Preload
 from tensorweld.ir.scalar import Buffer
 from tensorweld.ir.shapes import ShapeEnvironment
 from tensorweld.ir.symbolic import Size
@@ -37,6 +37,14 @@ class Code:
     scheduled: Scheduled
     scratch_bytes: Size
     packings: tuple[Code, ...]
+
+    def launch(self, ops: str, evaluate: Callable[[Size], Size], buffers: Sequence[Place] = ()) -> Launch:
+        """Its launch, with each size as `evaluate` gives it."""
+        scheduled = self.scheduled
+        tasks, scratch_bytes, work = map(evaluate, (scheduled.tasks, self.scratch_bytes, scheduled.work))
+        return Launch(
+            self.name, tuple(buffers), tuple(map(evaluate, scheduled.kernel.symbols)), tasks, scratch_bytes, work, ops
+        )
 
     @cached_property
     def footprints(self) -> dict[Buffer, Footprint]:

@@ -82,10 +82,8 @@ def _accesses(step: Sequence[Bound], places: dict[Data, Place]) -> Accesses:
 
 
 def _launch(kernel: Bound, places: dict[Data, Place], *, follows: bool) -> Launch:
-    code, scheduled = kernel.code, kernel.code.scheduled
-    buffers = tuple(replace(places[d], start=start) for d, start in zip(kernel.buffers, kernel.starts, strict=True))
-    sizes = scheduled.kernel.symbols
-    return Launch(code.name, buffers, sizes, scheduled.tasks, code.scratch_bytes, scheduled.work, kernel.ops, follows)
+    buffers = [replace(places[data], start=start) for data, start in zip(kernel.buffers, kernel.starts, strict=True)]
+    return replace(kernel.code.launch(kernel.ops, lambda size: size, buffers), follows=follows)
 
 
 class _Slots:

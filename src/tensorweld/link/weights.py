@@ -3,50 +3,73 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from tensorweld.errors import BadIndexError
 from tensorweld.ir.dtypes import Array
 from tensorweld.ir.graph import Constant
-from tensorweld.ir.plan import ALIGNMENT
+from tensorweld.ir.plan import ALIGNMENT, Launch, Place
 from tensorweld.ir.symbolic import Size
 from tensorweld.link.bindings import Bound, Data, Packed
-from tensorweld.link.driver import run_kernel
+from tensorweld.link.driver import kernel_call
 from tensorweld.runtime.loader import Library
 from tensorweld.runtime.memory import allocate
 
+# For each block of a recipe, what reads it if it is a constant of the model; None for one that a kernel computes.
+Sources = Sequence[Callable[[], Array] | None]
 
-def prepare_weights(
-    wanted: Sequence[Data], setup: Sequence[Bound], library: Library, threads: int | None
-) -> list[Array]:
-    """The bytes of each of `wanted`, end to end in one block in the order of their use.
+
+@dataclass(frozen=True)
+class Recipe:
+    """Blocks of so many bytes, of which the first `kept` are the plan's weights; and the launches that fill some."""
+
+    blocks: tuple[int, ...]
+    kept: int
+    launches: tuple[Launch, ...]
+
+
+def make_recipe(wanted: Sequence[Data], setup: Sequence[Bound]) -> tuple[Recipe, Sources]:
+    everything = dict.fromkeys([*wanted, *(data for kernel in setup for data in kernel.buffers)])
+    places = {data: Place("weight", position) for position, data in enumerate(everything)}
+    launches = (kernel.code.launch(kernel.ops, _number, [places[data] for data in kernel.buffers]) for kernel in setup)
+    sources = [
+        data.node.op.read if not isinstance(data, Packed) and isinstance(data.node.op, Constant) else None
+        for data in everything
+    ]
+    return Recipe(tuple(map(_size_bytes, everything)), len(wanted), tuple(launches)), sources
+
+
+def prepare_weights(recipe: Recipe, sources: Sources, library: Library, threads: int | None) -> list[Array]:
+    """The bytes of each weight, end to end in one block in the order of their use.
 
     A model's own tensors are read one kernel at a time and dropped, so that no weight is held twice.
     """
-    starts = [0, *itertools.accumulate(-(-_size_bytes(data) // ALIGNMENT) * ALIGNMENT for data in wanted)]
+    sizes = recipe.blocks[: recipe.kept]
+    starts = [0, *itertools.accumulate(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes)]
     block = allocate(starts[-1])
-    weights = {data: block[start : start + _size_bytes(data)] for data, start in zip(wanted, starts, strict=False)}
-    for data, weight in weights.items():
-        if (source := _source(data)) is not None:
-            weight[:] = source
-    last_reader = {data: kernel for kernel in setup for data in kernel.reads}
-    held = dict(weights)
-    for kernel in setup:
-        for data in kernel.buffers:
-            if data not in held:
-                source = _source(data)
-                held[data] = allocate(_size_bytes(data)) if source is None else source
-        scheduled = kernel.code.scheduled
-        tasks, scratch_bytes, work = map(_number, (scheduled.tasks, kernel.code.scratch_bytes, scheduled.work))
-        buffers = [held[data] for data in kernel.buffers]
-        if run_kernel(library.address(kernel.code.name), buffers, tasks, scratch_bytes, work, threads):
-            raise BadIndexError(f"An index in the model's constants is out of range, in {kernel.ops}.")
-        for data in kernel.reads:
-            if last_reader[data] is kernel:
-                held.pop(data, None)
-    return list(weights.values())
+    weights = [block[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+    for weight, read in zip(weights, sources, strict=False):
+        if read is not None:
+            weight[:] = _bytes(read())
+
+    last_user = {place.position: launch for launch in recipe.launches for place in launch.buffers}
+    held = dict(enumerate(weights))
+    for launch in recipe.launches:
+        positions = [place.position for place in launch.buffers]
+        for position in (position for position in positions if position not in held):
+            read = sources[position]
+            held[position] = allocate(recipe.blocks[position]) if read is None else _bytes(read())
+        try:
+            kernel_call(library, launch, [held[position] for position in positions], threads)()
+        except BadIndexError:
+            raise BadIndexError(f"An index in the model's constants is out of range, in {launch.ops}.") from None
+        for position in positions:
+            if last_user[position] is launch:
+                held.pop(position, None)
+    return weights
 
 
 def _number(size: Size) -> int:
@@ -58,8 +81,5 @@ def _size_bytes(data: Data) -> int:
     return data.size_bytes if isinstance(data, Packed) else _number(data.node.size) * data.dtype.itemsize
 
 
-def _source(data: Data) -> Array | None:
-    """The bytes of a constant of the model; None for what a kernel computes."""
-    if isinstance(data, Packed) or not isinstance(data.node.op, Constant):
-        return None
-    return np.require(data.node.op.read(), requirements=["C", "A"]).reshape(-1).view(np.uint8)
+def _bytes(array: Array) -> Array:
+    return np.require(array, requirements=["C", "A"]).reshape(-1).view(np.uint8)

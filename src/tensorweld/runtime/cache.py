@@ -9,7 +9,7 @@ import stat
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -52,18 +52,32 @@ def source_digest() -> str:
     return digest.hexdigest()
 
 
+def cache_root() -> Path:
+    return Path(os.path.expanduser(os.environ.get("TENSORWELD_CACHE_DIR") or platformdirs.user_cache_dir("tensorweld")))
+
+
 class KernelCache:
     """Object code by name. The name must hold a hash of all that the code depends on.
 
     `counted=False` keeps code that is no kernel out of `stats()`.
     """
 
-    def __init__(self, *, counted: bool = True) -> None:
-        root = os.environ.get("TENSORWELD_CACHE_DIR") or platformdirs.user_cache_dir("tensorweld")
-        self.folder = Path(os.path.expanduser(root), "kernel_meta")
+    def __init__(self, *, counted: bool = True, folder: str = "kernel_meta") -> None:
+        self.folder = cache_root() / folder
         self._counted = counted
 
     def load(self, name: str) -> bytes | None:
+        return (self.load_all([name]) or {}).get(name)
+
+    def load_all(self, names: Sequence[str]) -> dict[str, bytes] | None:
+        """All of them, or nothing."""
+        found = {name: code for name in names if (code := self._checked(name)) is not None}
+        if len(found) < len(names):
+            return None
+        self._count("cache_hits", len(found))
+        return found
+
+    def _checked(self, name: str) -> bytes | None:
         try:
             record = json.loads(_read(self._path(name, "json")))
             code = _read(self._path(name, "o"))
@@ -71,7 +85,6 @@ class KernelCache:
             return None
         if not isinstance(record, dict) or record.get("checksum") != _checksum(name, code):
             return None
-        self._count("cache_hits")
         return code
 
     def store(self, name: str, code: bytes, description: str, record: Mapping[str, object]) -> None:
@@ -90,9 +103,9 @@ class KernelCache:
             stem = f"{stem[:_LONGEST_STEM]}-{_checksum(name, b'')}"
         return self.folder / f"{stem}.{extension}"
 
-    def _count(self, event: str) -> None:
+    def _count(self, event: str, count: int = 1) -> None:
         with _counts_lock:
-            _counts[event] += self._counted
+            _counts[event] += self._counted * count
 
 
 def _checksum(name: str, code: bytes) -> str:

@@ -9,6 +9,7 @@ from functools import cached_property
 from tensorweld.backends.cpu.knobs import Knobs
 from tensorweld.backends.cpu.microkernel import Tile
 from tensorweld.backends.cpu.traversals import Body
+from tensorweld.fusion.staging import SHORTEST_RUN
 from tensorweld.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, DType, compute_type
 from tensorweld.ir.kernel import Kernel, Store
 from tensorweld.ir.scalar import Buffer, Choose, Literal, Load, Reduction, Rewriter, Scalar, walk
@@ -35,7 +36,6 @@ _LEFT_BLOCK_BYTES = 512 << 10
 _PANEL_BLOCK_BYTES = 32 << 10
 _MOST_BLOCK_ROWS = 384
 _ENOUGH_TASKS = 8
-_SHORTEST_SEGMENT = 12
 # With fewer rows, packing a right factor costs more than the product.
 _ROWS_WORTH_PACKING = 5
 TILES_WORTH_WIDENING = 3
@@ -211,7 +211,7 @@ def schedule_product(
     paired = weight and (found.left.dtype, panel, found.reduction.dtype) == (BFLOAT16, BFLOAT16, FLOAT32)
     left_dtype = BFLOAT16 if paired else dtype
     direct = in_place(found.left, run, left_dtype) and (
-        len(found.depth) == 1 or shapes.hint(run.extent) >= _SHORTEST_SEGMENT
+        len(found.depth) == 1 or shapes.hint(run.extent) >= SHORTEST_RUN
     )
     # Overlapping windows that are read in place take the room of one.
     row_bytes = (shapes.hint(run.extent) * 2 if direct and len(found.depth) > 1 else depth) * left_dtype.itemsize
@@ -248,7 +248,7 @@ def schedule_product(
         counts = {found.column: min(columns, width)}
         pack_right = packing(found.right, run * width + found.column, [run, found.column], counts)
     epilogue = Body([store.value for store in kernel.stores], kernel.stores, shapes, target)
-    unroll = min(epilogue.vectorised([found.column], found.column).unroll, 1 << (vectors.bit_length() - 1))
+    unroll = min(epilogue.vectorised([found.column], found.column).unroll, vectors)
     schedule = ProductSchedule(
         found.swapped,
         found.column,

@@ -5,9 +5,11 @@ from __future__ import annotations
 import graphlib
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+import xxhash
 from onnx import (
     AttributeProto,
     ModelProto,
@@ -22,7 +24,7 @@ from tensorweld.errors import Error, InputTypeError, ModelError, UnsupportedErro
 from tensorweld.frontends.adapters import Adapter
 from tensorweld.frontends.onnx.files import ModelFile, parse_bytes, parse_file
 from tensorweld.frontends.onnx.rows import NEWEST_OPSET, OLDEST_OPSET, REGISTRY
-from tensorweld.frontends.onnx.tensors import TensorStore, element_type
+from tensorweld.frontends.onnx.tensors import StoredTensor, TensorStore, element_type
 from tensorweld.frontends.values import KnownValues
 from tensorweld.ir.builder import GraphBuilder
 from tensorweld.ir.dtypes import Array
@@ -83,6 +85,24 @@ class OnnxModel:
         }
         names = {dim.dim_param for value in declared for dim in value.type.tensor_type.shape.dim}
         self.inputs = tuple(self._input_type(value, names) for value in declared)
+
+    @property
+    def readers(self) -> dict[str, Callable[[], Array]]:
+        """What reads each initializer that is used."""
+        return {name: weight.read for name, weight in self._weights.items()}
+
+    def digest(self) -> str:
+        """A hash of all that decides its graph. It reads every weight, external ones too."""
+        digest = xxhash.xxh3_128(ascii(self._outputs).encode())
+        tensors = list(self._weights.items())
+        for step in self._steps:
+            tensors += [(name, value) for name, value in step.attributes.items() if isinstance(value, StoredTensor)]
+            adapter = step.adapter.op, step.adapter.since
+            digest.update(ascii((adapter, step.name, step.inputs, step.outputs, step.attributes)).encode())
+        for name, tensor in tensors:
+            digest.update(ascii((name, tensor)).encode())
+            digest.update(np.ascontiguousarray(tensor.read()).reshape(-1).view(np.uint8).data)
+        return digest.hexdigest()
 
     def to_graph(self, builder: GraphBuilder, inputs: Sequence[TensorType], values: Mapping[str, Array]) -> Graph:
         """The graph for inputs of those types.

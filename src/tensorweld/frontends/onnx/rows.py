@@ -49,6 +49,7 @@ from tensorweld.ops import (
     windows,
 )
 from tensorweld.ops.common import require
+from tensorweld.ops.transposed_convolution import transposed_convolution
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
@@ -445,6 +446,12 @@ _PRODUCTS = [
     ),
     composite("Einsum", products.einsum, [variadic(NUMBER)], [Attribute("equation", str)]),
     composite("Conv", windows.convolution, [FLOAT, FLOAT, optional(FLOAT)], CONVOLUTION),
+    composite(
+        "ConvTranspose",
+        transposed_convolution,
+        [FLOAT, FLOAT, optional(FLOAT)],
+        [*CONVOLUTION, Attribute("output_padding", integers, None), Attribute("output_shape", integers, None)],
+    ),
     composite("MaxPool", windows.max_pool, [NUMBER], [*POOL, Attribute("storage_order", flag, False, "column_major")]),
     composite(
         "AveragePool",

@@ -1,0 +1,1 @@
+"""Times other schedules for a kernel, and keeps the best in a repository."""

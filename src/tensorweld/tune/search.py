@@ -1,0 +1,84 @@
+"""Searches a kernel's knobs, one at a time."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+
+from tensorweld.backends.cpu.chains import ChainSchedule
+from tensorweld.backends.cpu.knobs import NEST_SPACE, PRODUCT_SPACE, UNTUNED
+from tensorweld.backends.cpu.product_schedules import ProductSchedule
+from tensorweld.backends.cpu.scheduling import Scheduled, schedule
+from tensorweld.errors import BadIndexError, CompileError
+from tensorweld.ir.kernel import Kernel
+from tensorweld.ir.shapes import ShapeEnvironment
+from tensorweld.ir.target import Target
+from tensorweld.tune.repository import Entry, Repository
+from tensorweld.tune.trial import Bench, seconds_each
+
+# Wraps the loop over the kernels that are to be tuned, as `rich.progress.track` does.
+Progress = Callable[[Sequence[Kernel]], Iterable[Kernel]]
+
+# In cycles. A smaller kernel's time is mostly that of its call.
+_LEAST_WORK = 20_000
+# A smaller gain may be noise. It must show twice.
+_LEAST_GAIN = 1.03
+
+
+def tune(
+    kernels: Mapping[Kernel, str],
+    repository: Repository,
+    level: int,
+    shapes: ShapeEnvironment,
+    target: Target,
+    threads: int | None,
+    progress: Progress,
+) -> None:
+    """Add the kernels that the repository lacks at this level, each as soon as it is done. They map to their ops."""
+    lacking = [
+        kernel
+        for kernel in kernels
+        if repository.entries.get(kernel.digest, {}).get("level") not in range(level, 4)
+        and shapes.hint(schedule(kernel, shapes, target).work) >= _LEAST_WORK
+    ]
+    for kernel in progress(lacking):
+        try:
+            entry = _search(kernel, level, shapes, target, threads)
+        except BadIndexError:
+            # It computes indices, which made-up operands do not keep in range.
+            continue
+        repository.add({kernel.digest: entry | {"level": level, "ops": kernels[kernel]}})
+
+
+def _search(kernel: Kernel, level: int, shapes: ShapeEnvironment, target: Target, threads: int | None) -> Entry:
+    bench, knobs = Bench(kernel, shapes, target, threads), UNTUNED
+    usual = schedule(kernel, shapes, target)
+    seen, best = {usual.schedule}, (untuned := bench.prepare(usual))
+    for name, value in _changes(usual, level):
+        changed = replace(knobs, **{name: value})  # type: ignore[arg-type]
+        scheduled = schedule(kernel, shapes, target, changed)
+        if scheduled.schedule in seen:
+            continue
+        seen.add(scheduled.schedule)
+        try:
+            trial = bench.prepare(scheduled)
+        except CompileError:
+            continue
+        if not trial.agrees_with(untuned):
+            warnings.warn(f"A schedule with {name}={value} gave a wrong result, and is not used: a bug.", stacklevel=2)
+        elif all(old > _LEAST_GAIN * new for old, new in (seconds_each([best, trial]) for _ in range(2))):
+            best, knobs = trial, changed
+    before, after = seconds_each([untuned, best]) if best is not untuned else seconds_each([best]) * 2
+    chosen = {name: value for name, value in asdict(knobs).items() if value is not None}
+    return {"knobs": chosen, "untuned_us": round(before * 1e6, 2), "tuned_us": round(after * 1e6, 2)}
+
+
+def _changes(usual: Scheduled, level: int) -> Iterator[tuple[str, int]]:
+    """Level 1 tries the likeliest values of the likeliest knobs, 2 all, and 3 all again from the best so far."""
+    space = PRODUCT_SPACE if isinstance(usual.schedule, ProductSchedule) else NEST_SPACE
+    if isinstance(usual.schedule, ChainSchedule):
+        space = {"block_rows": PRODUCT_SPACE["block_rows"]}
+    most = 2 if level == 1 else None
+    for _ in range(max(level - 1, 1)):
+        yield from ((name, value) for name in list(space)[:most] for value in space[name][:most])
