@@ -282,3 +282,16 @@ def test_the_steps_of_an_unrolled_recurrence_compile_once():
     names = [kernel.name for kernel in checked(model).kernels]
     assert len(names) >= 16
     assert len(set(names)) <= 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "nearest"),
+    [
+        ("--disable_expand_ops=softmax", "Softmax"),
+        ("--enable_cluster_ops_only=Matmul", "MatMul"),
+        ("--opt_level=0 --disable_simplify_exprs=winograde", "winograd"),
+    ],
+)
+def test_a_name_that_matches_nothing_warns_when_compiling(flags, nearest):
+    with pytest.warns(FlagWarning, match=f"The nearest is '{nearest}'"):
+        checked(CHAIN, flags)

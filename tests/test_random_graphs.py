@@ -8,6 +8,7 @@ import os
 import pytest
 from elf import undefined_symbols
 from random_graphs import assert_close, random_flags, random_graph
+from simulated_targets import Wide, simulated
 
 from tensorweld.backends.cpu.targets import NEON, host_target, runnable_levels
 from tensorweld.flags import Flags, resolve_flags
@@ -54,6 +55,11 @@ def check(seed, flags="", target=None, super_kernel=True, threads=2, repeats=1):
 @pytest.mark.parametrize("seed", seeds(0, 40))
 def test_each_processor_level(seed, level):
     check(seed, "", runnable_levels()[level])
+
+
+@pytest.mark.parametrize("seed", seeds(5, 40))
+def test_the_schedules_for_wide_registers(seed):
+    check(seed, "", simulated(Wide))
 
 
 @pytest.mark.parametrize("opt_level", range(4))

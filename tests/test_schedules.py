@@ -2,14 +2,16 @@
 
 import numpy as np
 import pytest
+import simulated_targets
 from elf import undefined_symbols
 from onnx_models import import_graph, run_reference
 from text_models import floats, parse
 
 import tensorweld
 from tensorweld.backends.cpu import codegen
-from tensorweld.backends.cpu.targets import NEON, runnable_levels
+from tensorweld.backends.cpu.targets import NEON, X86_PROCESSORS, runnable_levels
 from tensorweld.flags import Flags
+from tensorweld.ir.target import Target
 from tensorweld.link.options import LinkOptions
 from tensorweld.pipeline import run_passes
 
@@ -99,14 +101,17 @@ def assert_right(program, model, feeds):
         np.testing.assert_allclose(got, want, rtol=0, atol=3e-6 * np.abs(want).max())
 
 
-@pytest.mark.parametrize("level", runnable_levels())
+@pytest.mark.parametrize("level", [*runnable_levels(), "Wide", "ArmLike"])
 @pytest.mark.parametrize("case", CASES)
 def test_the_answer_is_right(case, level, monkeypatch):
-    monkeypatch.setenv("TENSORWELD_CPU", level)
+    if level in runnable_levels():
+        monkeypatch.setenv("TENSORWELD_CPU", level)
+    else:
+        simulated_targets.use(monkeypatch, getattr(simulated_targets, level))
     family, model = CASES[case]
     program = tensorweld.compile(model)
     assert_right(program, model, feeds_for(model))
-    if level == "x86-64-v4":
+    if level in ("x86-64-v4", "Wide"):
         assert f"schedule: {family};" in program.explain()
 
 
@@ -126,10 +131,9 @@ def test_neon_products_use_vector_multiply_adds():
     assert assembly("ragged tiles", NEON).count("fmla\tv") >= 24
 
 
-@pytest.mark.skipif("x86-64-v4" not in runnable_levels(), reason="the level is described only where it runs")
 @pytest.mark.parametrize("case", [case for case in CASES if "convolution" not in case and case != "depthwise"])
 def test_awkward_shapes_need_no_gather_or_scatter(case):
-    text = assembly(case, runnable_levels()["x86-64-v4"])
+    text = assembly(case, Target("x86_64-unknown-linux-gnu", "x86-64-v4", X86_PROCESSORS["x86-64-v4"]))
     assert "zmm" in text
     assert "gather" not in text
     assert "scatter" not in text

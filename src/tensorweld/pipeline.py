@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tensorweld.backends.cpu.selection import Selector
 from tensorweld.errors import CompileError, OptionError
 from tensorweld.flags import Flags, warn_of_unknown_names
+from tensorweld.frontends.onnx.rows import REGISTRY
 from tensorweld.fusion.attention import fuse_attention
 from tensorweld.fusion.cluster import Labels, cluster, own_outputs, under_reshapes
 from tensorweld.fusion.kernels import FusedKernel, build_kernels, in_canonical_form
@@ -37,7 +38,8 @@ from tensorweld.passes.constants import fold_constants
 from tensorweld.passes.dead_code import remove_dead_code
 from tensorweld.passes.expand import expand
 from tensorweld.passes.long_reductions import split_long_reductions
-from tensorweld.passes.simplify import is_chosen, simplify
+from tensorweld.passes.op_lists import warn_of_unknown_ops
+from tensorweld.passes.simplify import is_chosen, simplify, warn_of_unknown_rules
 from tensorweld.passes.transforms import optimize_transforms
 from tensorweld.report.dump import Dump
 from tensorweld.report.kernels import KernelReport, build_info, explain, report_step
@@ -327,6 +329,8 @@ def run_passes(
 ) -> Compilation:
     """Everything short of loading the code, so that `target` may be another machine."""
     passes = list(_chosen_passes(flags))
+    warn_of_unknown_ops(graph, flags, REGISTRY.ops)
+    warn_of_unknown_rules(flags)
     dump = Dump() if flags.dump_as_text else None
     objects = Objects(builder.shapes, target)
     state = Compilation(graph, builder, flags, options, objects, tuning)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import lru_cache
 
 from tensorweld.ir.kernel import Kernel
 from tensorweld.ir.scalar import Buffer, Load, Rewriter, Scalar
@@ -13,6 +14,7 @@ from tensorweld.ir.symbolic import Size, bounds
 _SMALLEST_RATIO = 4
 
 
+@lru_cache(maxsize=256)
 def through_windows(kernel: Kernel) -> tuple[Kernel, dict[Buffer, tuple[Buffer, int]]]:
     """The kernel on windows of the buffers that it reads little of; and each window's buffer and first byte."""
     limits: dict[Buffer, list[Size | None]] = defaultdict(list)

@@ -11,7 +11,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
@@ -39,6 +39,7 @@ from tensorweld.ir.shapes import ShapeEnvironment
 from tensorweld.ir.symbolic import Axis, Size, ceil_div, flatten, minimum, nonnegative, product, row_major_strides
 
 _TAPS = 3
+_ROLES = ("transform of the weights", "transform of the input", "products", "transform back")
 # For each side of an output tile, the positive points. Those for 4 round several times less than the usual 1 and 2.
 _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 # In the time of one floating-point operation in a product: reading a byte of weights, and transforming an element.
@@ -71,7 +72,31 @@ def use_winograd(fused: FusedKernel, shapes: ShapeEnvironment) -> list[FusedKern
     """The kernels that take the place of one, which is itself unless it is a convolution that gains."""
     found = None if fused.group.setup or fused.group.label else _recognise(fused.kernel)
     side = found and _best_side(found, shapes)
-    return _Rewrite(fused, found, side).kernels() if found and side else [fused]
+    if not found or not side or (contraction := fused.group.contraction) is None:
+        return [fused]
+    kernels, tensors = _rewritten(fused.kernel, found, side), dict(fused.tensors)
+    for planes in (kernel.stores[0].buffer for kernel in kernels[:-1]):
+        node = Node(
+            Fill(0.0),
+            (),
+            FLOAT32,
+            ((side + _TAPS - 1) ** 2, planes.size // (side + _TAPS - 1) ** 2),
+            contraction.origin,
+        )
+        tensors[planes] = Tensor(node, FLOAT32, row_major(node.shape), planes.constant)
+    inner = replace(fused.group, stores={}, members={contraction: None})
+    groups = replace(inner, setup=True), inner, inner, fused.group
+    return [
+        FusedKernel(group, kernel, tensors, note=f"Winograd's {role}, on tiles of {side} by {side}")
+        for group, kernel, role in zip(groups, kernels, _ROLES, strict=True)
+    ]
+
+
+@lru_cache(maxsize=16)
+def _rewritten(kernel: Kernel, found: _Convolution, side: int) -> list[Kernel]:
+    # An axis of one step is no loop.
+    kernels = _Rewrite(kernel, found, side).kernels()
+    return [each.rewritten(Rewriter({axis: 0 for axis in each.axes if axis.extent == 1})) for each in kernels]
 
 
 def _recognise(kernel: Kernel) -> _Convolution | None:
@@ -168,14 +193,12 @@ def _interpolated(matrix: Matrix, values: Sequence[Scalar]) -> Iterator[Scalar]:
 
 
 class _Rewrite:
-    def __init__(self, fused: FusedKernel, found: _Convolution, side: int) -> None:
-        self.fused, self.found, self.side, self.span = fused, found, side, side + _TAPS - 1
+    def __init__(self, kernel: Kernel, found: _Convolution, side: int) -> None:
+        self.kernel, self.found, self.side, self.span = kernel, found, side, side + _TAPS - 1
         self.tiles = tuple(Axis(f"tile{k}", ceil_div(axis.extent, side)) for k, axis in enumerate(found.places))
         self.outer = (*found.others, *self.tiles)
-        self.tensors = dict(fused.tensors)
-        self.contraction = fused.group.contraction or fused.group.root
 
-    def kernels(self) -> list[FusedKernel]:
+    def kernels(self) -> list[Kernel]:
         found, point = self.found, Axis("point", self.span**2)
         for_inputs, for_weights, for_products = _matrices(self.side)
         left, right = found.reduction.operands
@@ -195,30 +218,16 @@ class _Rewrite:
             return tuple(Store(*planes(k), value) for k, value in enumerate(itertools.chain(*values)))
 
         return [
-            self._kernel(
-                weight_axes,
-                stores(weights, _both_ways(_evaluated, for_weights, taps)),
-                "transform of the weights",
-                setup=True,
-            ),
-            self._kernel(
-                input_axes, stores(inputs, _both_ways(_evaluated, for_inputs, patch)), "transform of the input"
-            ),
-            self._kernel((point, *product_axes), (Store(*products(point), dot),), "products"),
-            self._kernel(
-                product_axes,
-                tuple(self._results(_both_ways(_interpolated, for_products, tile))),
-                "transform back",
-                last=True,
-            ),
+            Kernel(weight_axes, stores(weights, _both_ways(_evaluated, for_weights, taps))),
+            Kernel(input_axes, stores(inputs, _both_ways(_evaluated, for_inputs, patch))),
+            Kernel((point, *product_axes), (Store(*products(point), dot),)),
+            Kernel(product_axes, tuple(self._results(_both_ways(_interpolated, for_products, tile)))),
         ]
 
     def _planes(self, name: str, axes: Sequence[Axis], *, constant: bool = False) -> _Planes:
         extents = [axis.extent for axis in axes]
         pitch, offset = product(extents) + _PLANE_GAP, flatten(axes, row_major_strides(extents))
-        node = Node(Fill(0.0), (), FLOAT32, (self.span**2, pitch), self.contraction.origin)
-        buffer = Buffer(f"winograd_{name}", FLOAT32, node.size, constant)
-        self.tensors[buffer] = Tensor(node, FLOAT32, row_major(node.shape), constant)
+        buffer = Buffer(f"winograd_{name}", FLOAT32, self.span**2 * pitch, constant)
         return lambda point: (buffer, point * pitch + offset)
 
     def _input(self, left: Scalar, *within: int) -> Scalar:
@@ -247,19 +256,7 @@ class _Rewrite:
                 {axis: minimum(place, axis.extent - 1) for axis, place in zip(found.places, wanted, strict=True)}
             )
             replaced = _with_sum(sums[i][j])
-            yield from (store.rewritten(moved).rewritten(replaced) for store in self.fused.kernel.stores)
-
-    def _kernel(
-        self, axes: Sequence[Axis], stores: tuple[Store, ...], role: str, *, setup: bool = False, last: bool = False
-    ) -> FusedKernel:
-        # An axis of one step is no loop.
-        kernel = Kernel(tuple(axes), stores).rewritten(Rewriter({axis: 0 for axis in axes if axis.extent == 1}))
-        group = self.fused.group
-        if not last:
-            group = replace(group, stores={}, setup=setup, members={self.contraction: None})
-        return FusedKernel(
-            group, kernel, self.tensors, note=f"Winograd's {role}, on tiles of {self.side} by {self.side}"
-        )
+            yield from (store.rewritten(moved).rewritten(replaced) for store in self.kernel.stores)
 
 
 def _with_sum(total: Scalar) -> Rewriter:

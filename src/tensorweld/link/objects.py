@@ -12,7 +12,7 @@ import xxhash
 from tensorweld.backends.cpu import codegen
 from tensorweld.backends.cpu.chains import Callee
 from tensorweld.backends.cpu.footprints import footprints, preload
-from tensorweld.backends.cpu.knobs import UNTUNED, Knobs
+from tensorweld.backends.cpu.knobs import QUICK_TO_COMPILE, UNTUNED, Knobs
 from tensorweld.backends.cpu.microkernel import Tile, lower_tile
 from tensorweld.backends.cpu.scheduling import Scheduled, lower, schedule
 from tensorweld.ir.build_info import BuildInfo
@@ -77,7 +77,11 @@ class Objects:
         if key not in self._compiled:
             stem = re.sub(r"\W", "_", "_".join(["Fused", *list(dict.fromkeys(ops))[:_OPS_IN_A_NAME]]), flags=re.ASCII)
             scheduled = schedule(
-                kernel, self.shapes, self.target, self.knobs.get(kernel.digest, UNTUNED), runs_once=runs_once
+                kernel,
+                self.shapes,
+                self.target,
+                QUICK_TO_COMPILE if runs_once else self.knobs.get(kernel.digest, UNTUNED),
+                runs_once=runs_once,
             )
             self._compiled[key] = self.emit(stem, scheduled, {"build_info": build_info(scheduled)})
         return self._compiled[key]

@@ -22,6 +22,8 @@ class Knobs:
 
 
 UNTUNED = Knobs()
+# For a kernel that runs once, at load.
+QUICK_TO_COMPILE = Knobs(unroll=1, streaming=False)
 
 # The values to try, likeliest first. A repository may hold no others.
 NEST_SPACE: dict[str, tuple[int, ...]] = {

@@ -231,7 +231,7 @@ def schedule_product(
 
     # A symbolic number of rows may turn out small.
     is_fixed = isinstance(found.row.extent, int)
-    kinds = [kind(panel if paired else dtype, tiles_in_block if is_fixed else TILES_WORTH_WIDENING + 1)]
+    kinds = [kind(panel if paired else dtype, tiles_in_block if is_fixed else TILES_WORTH_WIDENING)]
     if panel != dtype and not paired and not (is_fixed and tiles_in_block >= TILES_WORTH_WIDENING):
         kinds = [kind(panel, tiles_in_block)] if is_fixed else [kind(panel, 1), *kinds]
 

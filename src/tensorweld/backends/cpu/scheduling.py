@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorweld.backends.cpu.chains import ROWS, Callee, ChainSchedule, lower_chain, schedule_chain
-from tensorweld.backends.cpu.knobs import UNTUNED, Knobs
+from tensorweld.backends.cpu.knobs import QUICK_TO_COMPILE, UNTUNED, Knobs
 from tensorweld.backends.cpu.microkernel import Tile
 from tensorweld.backends.cpu.nest_schedules import schedule_nest
 from tensorweld.backends.cpu.packing import pack_panels, pack_strided
@@ -46,7 +46,7 @@ def schedule(
     packings: list[Kernel] = []
 
     def packed() -> tuple[Scheduled, ...]:
-        return tuple(schedule(canonical(each), shapes, target, runs_once=True) for each in packings)
+        return tuple(schedule(canonical(each), shapes, target, QUICK_TO_COMPILE, runs_once=True) for each in packings)
 
     if isinstance(kernel, Chain):
         blocks, on_one_block, likely = schedule_chain(kernel, shapes, knobs)

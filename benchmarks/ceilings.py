@@ -1,0 +1,182 @@
+"""Measure this machine's ceilings, and how near tensorweld comes to them.
+
+    python benchmarks/ceilings.py                     everything
+    TENSORWELD_CPU=haswell python benchmarks/ceilings.py matmul
+    python benchmarks/ceilings.py models --on resnet50
+
+It prints Markdown. Each figure takes turns with its ceiling, because a shared machine's speed drifts.
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Sequence
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import onnx.numpy_helper
+import onnx.parser
+from engines import THREADS, aligned
+from run import describe_machine
+from summary import table
+from super_kernel import Call, opened, seconds_each
+
+import tensorweld
+from tensorweld.backends.cpu.codegen import object_code
+from tensorweld.backends.cpu.targets import current_target
+from tensorweld.flags import Flags
+from tensorweld.ir.dtypes import FLOAT32, INT32
+from tensorweld.ir.graph import Contraction
+from tensorweld.ir.loop import INDEX, POINTER, Type
+from tensorweld.ir.loop_builder import LoopBuilder
+from tensorweld.ir.plan import Launch
+from tensorweld.ir.symbolic import product
+from tensorweld.link.driver import kernel_call
+from tensorweld.passes.expand import expand
+from tensorweld.program import open_model
+from tensorweld.runtime.loader import Library
+from tensorweld.variants import trace_call
+
+PRODUCTS = [(128, 768, 768), (128, 768, 3072), (128, 3072, 768), (197, 768, 2304), (1024, 1024, 1024), (3136, 64, 256)]
+SUMS, TASKS, TURNS = 12, 64, 50_000
+STREAMED_BYTES = 512 << 20
+
+
+def model_of(graph: str, **weights: np.ndarray) -> onnx.ModelProto:
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> g {graph}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    return model
+
+
+@cache
+def arithmetic() -> tuple[Call, int]:
+    """Independent multiply-adds in registers, on every thread; and how many operations they are."""
+    target = current_target()
+    builder = LoopBuilder("peak", [POINTER, INDEX, INDEX, POINTER], Type(INT32), target)
+    _, first, end, scratch = builder.parameters
+    vector = Type(FLOAT32, target.lanes(FLOAT32))
+    factor = (first.convert(FLOAT32) * 1e-3).spread(vector.lanes)
+    sums = [builder.variable(vector, k) for k in range(SUMS)]
+    with builder.loop(first * TURNS, end * TURNS):
+        for total in sums:
+            total.set(builder.apply("multiply_add", factor, total.get(), factor))
+    builder.store(builder.offset(scratch, 64), sum(total.get() for total in sums))
+    builder.leave(0)
+    library = Library([object_code([builder.finish()], target)], ["peak"])
+    launch = Launch("peak", (), (), TASKS, 256, TASKS * TURNS * SUMS, "")
+    return kernel_call(library, launch, [], THREADS), 2 * TASKS * TURNS * SUMS * vector.lanes
+
+
+@cache
+def streaming() -> Call:
+    """Sums the rows of a matrix that no cache holds."""
+    rows = STREAMED_BYTES // 4096
+    program = tensorweld.compile(model_of(f"(float[{rows},1024] x) => (y) {{ y = ReduceSum(x, a) }}", a=np.array([1])))
+    return partial(program, aligned(np.ones((rows, 1024), np.float32)))
+
+
+def matmul(_: Sequence[Path]) -> str:
+    rows, random = {}, np.random.default_rng(0)
+    for height, depth, width in PRODUCTS:
+        w = random.standard_normal((depth, width), np.float32)
+        program = tensorweld.compile(model_of(f"(float[{height},{depth}] x) => (y) {{ y = MatMul(x, w) }}", w=w))
+        x = aligned(random.standard_normal((height, depth), np.float32))
+        times = seconds_each({"ours": partial(program, x), "peak": arithmetic()[0]})
+        rate, peak = 2 * height * depth * width / times["ours"], arithmetic()[1] / times["peak"]
+        rows[f"{height} x {depth} x {width}"] = [f"{rate / 1e9:.0f}", f"{peak / 1e9:.0f}", f"{rate / peak:.0%}"]
+    return table("Matrix products with a weight", ["GFLOP/s", "Peak", "Share"], rows, first="Rows, depth, columns")
+
+
+def operations(folder: Path) -> int:
+    """Those of the model's products and convolutions, as it spells them."""
+    model = open_model(folder / "model.onnx")
+    trace = trace_call(model, model.inputs, list(np.load(folder / "inputs.npz").values()))
+    graph, total = expand(trace.graph, trace.builder, Flags()), 0
+    for node in (node for node in graph.nodes if isinstance(node.op, Contraction)):
+        extents = dict(
+            zip((*node.op.left, *node.op.right), (*node.inputs[0].shape, *node.inputs[1].shape), strict=True)
+        )
+        total += 2 * trace.builder.shapes.hint(product(extents.values()))
+    return total
+
+
+def models(folders: Sequence[Path]) -> str:
+    rows = {}
+    for folder in folders:
+        call = opened(folder)
+        times = seconds_each({"ours": call, "peak": arithmetic()[0], "memory": streaming()})
+        infos = [
+            tensor for kernel in call.func.kernels for tensor in kernel.build_info.inputs if tensor.layout == "packed"
+        ]
+        flops = operations(folder) / times["ours"]
+        read = sum(product(tensor.shape) * tensor.dtype.itemsize for tensor in infos) / times["ours"]
+        peak, bandwidth = arithmetic()[1] / times["peak"], STREAMED_BYTES / times["memory"]
+        rows[folder.name] = [
+            f"{flops / 1e9:.0f} of {peak / 1e9:.0f}",
+            f"{flops / peak:.0%}",
+            f"{read / 1e9:.1f} of {bandwidth / 1e9:.1f}",
+            f"{read / bandwidth:.0%}",
+        ]
+    return table("Models beside the two ceilings", ["GFLOP/s", "Share", "GB/s of packed weights", "Share"], rows)
+
+
+def symbolic(folders: Sequence[Path]) -> str:
+    rows = {}
+    for folder in folders:
+        names = [
+            dim.dim_param for dim in open_model(folder / "model.onnx").proto.graph.input[0].type.tensor_type.shape.dim
+        ]
+        general = tensorweld.InferenceSession(folder / "model.onnx")
+        for shape in [(1, 16), (8, 128), (1, 512)]:
+            options = tensorweld.SessionOptions()
+            for name, size in zip(names, shape, strict=True):
+                options.add_free_dimension_override_by_name(name, size)
+            fixed = tensorweld.InferenceSession(folder / "model.onnx", options)
+            feeds = {value.name: np.ones(shape, np.int64) for value in general.get_inputs()}
+            times = seconds_each({"any": partial(general.run, None, feeds), "one": partial(fixed.run, None, feeds)})
+            rows[f"{folder.name} {shape[0]}x{shape[1]}"] = [
+                *(f"{t * 1e3:.3g}" for t in times.values()),
+                f"{times['any'] / times['one']:.2f}x",
+            ]
+    return table("Symbolic sizes beside a static compilation", ["Symbolic, ms", "Static, ms", "Ratio"], rows)
+
+
+def tuning(folders: Sequence[Path]) -> str:
+    rows = {}
+    for folder in folders:
+        with tempfile.TemporaryDirectory() as scratch:
+            start = time.perf_counter()
+            tuned = opened(folder, flags=f"--online_tuning=2 --repository_path='{scratch}/tuned.json'")
+            seconds = time.perf_counter() - start
+            times = seconds_each(
+                {"untuned": opened(folder, flags=f"--repository_path='{scratch}/none.json'"), "tuned": tuned}
+            )
+        rows[folder.name] = [f"{seconds:.0f}", f"{times['untuned'] / times['tuned']:.2f}x"]
+    return table("What `--online_tuning=2` gains", ["Seconds to tune", "Speed over untuned"], rows)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (matmul, models, symbolic, tuning)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", nargs="?", choices=parts, help="default: all")
+    parser.add_argument("--on", nargs="+", metavar="WORKLOAD", help="names from workloads.py")
+    arguments = parser.parse_args()
+
+    import workloads
+
+    if unknown := [name for name in arguments.on or () if name not in workloads.WORKLOADS]:
+        parser.error(f"no workload is named {unknown[0]}; there are: {', '.join(workloads.WORKLOADS)}")
+    usual = {
+        "matmul": [],
+        "models": [name for name, workload in workloads.WORKLOADS.items() if workload.group == "model"],
+        "symbolic": ["minilm_published"],
+        "tuning": ["standardise_table", "minilm_1x16", "bert_1x128", "mobilenet_v2"],
+    }
+    print(describe_machine())
+    for name in [arguments.part] if arguments.part else parts:
+        print("", parts[name]([workloads.export(each) for each in arguments.on or usual[name]]), sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

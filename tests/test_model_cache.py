@@ -1,0 +1,74 @@
+"""A warm start runs no pass, and never serves the plan of another model or of other settings."""
+
+import numpy as np
+import onnx
+import pytest
+from text_models import floats, parse
+
+import tensorweld
+from tensorweld import program as program_module
+from tensorweld.cli.demo_model import transformer_block
+from tensorweld.flags import FlagWarning
+
+
+@pytest.fixture
+def passes(tmp_path, monkeypatch):
+    """A new cache, and a list that grows by one each time that the passes run."""
+    monkeypatch.setenv("TENSORWELD_CACHE_DIR", str(tmp_path / "cache"))
+    seen, original = [], program_module.run_passes
+    monkeypatch.setattr(program_module, "run_passes", lambda *a: seen.append(a) or original(*a))
+    return seen
+
+
+def layer(w=None, slope=0.1, shift=(1, 2)):
+    nodes = f"""k = Constant<value=float[2] {{{shift[0]}, {shift[1]}}}>() top = ReduceMax(k) m = MatMul(x, w)
+        a = Add(m, top) b = Mul(k, k) z = Add(b, x2) y = LeakyRelu<alpha={slope}>(a)"""
+    return parse(f"(float[n,300] x, float[2] x2) => (y, z) {{ {nodes} }}", w=floats(300, 300) if w is None else w)
+
+
+def test_a_warm_start_is_the_same_program(passes):
+    cold, before = tensorweld.compile(transformer_block()), tensorweld.stats()
+    warm = tensorweld.compile(transformer_block(), threads=1)
+    assert (len(passes), tensorweld.stats().compiled) == (1, before.compiled)
+    assert tensorweld.stats().cache_hits > before.cache_hits
+    assert warm._latest().compiled.plan == cold._latest().compiled.plan
+    assert (warm.explain(), repr(warm.kernels)) == (cold.explain(), repr(cold.kernels))
+    for shape in [(1, 1), (3, 50)]:
+        assert warm(floats(*shape, 384))[0].tobytes() == cold(floats(*shape, 384))[0].tobytes()
+
+
+def test_any_change_is_a_miss(passes, monkeypatch):
+    changed = floats(300, 300)
+    changed[-1, -1] += 1
+    calls = [(layer(), {}), (layer(changed), {}), (layer(slope=0.2), {}), (layer(shift=(1, 3)), {})]
+    calls += [(layer(), {"flags": "--opt_level=2"}), (layer(), {"super_kernel": "debug-sync-all=1"})]
+    answers = [[tensorweld.compile(m, **options)(floats(4, 300), floats(2)) for m, options in calls] for _ in range(2)]
+    assert len(passes) == len(calls)
+    np.testing.assert_equal(*answers)
+    assert len({y.tobytes() for y, _ in answers[0][:4]}) == 4
+
+
+def test_external_data_is_part_of_the_key(passes, tmp_path):
+    """The first weight is stored in 16 bits, which would round the second."""
+    for value in (1.0, 1.001):
+        (tmp_path / "data").unlink(missing_ok=True)
+        model = layer(np.full((300, 300), value, np.float32))
+        onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="data")
+        y, _ = tensorweld.compile(tmp_path / "model.onnx")(np.eye(1, 300, dtype=np.float32), floats(2))
+        assert y[0, 0] == np.float32(value) + 2
+
+
+@pytest.mark.parametrize("pattern", ["models/*.o", "models/*.json", "kernel_meta/Fused*.o"])
+def test_a_damaged_or_incomplete_entry_is_a_miss(passes, tmp_path, pattern):
+    expected = tensorweld.compile(layer())(floats(4, 300), floats(2))
+    victim = next((tmp_path / "cache").glob(pattern))
+    victim.write_bytes(victim.read_bytes()[:-9])
+    for _ in range(2):
+        np.testing.assert_equal(tensorweld.compile(layer())(floats(4, 300), floats(2)), expected)
+    assert len(passes) == 2
+
+
+def test_warnings_come_on_a_warm_start_too(passes):
+    for _ in range(2):
+        with pytest.warns(FlagWarning, match="Matmul"):
+            tensorweld.compile(layer(), flags="--disable_cluster_ops=Matmul")

@@ -1,0 +1,161 @@
+"""The tuner, its repository and the verb `tune`."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx_models import import_graph, run_reference
+from test_attention import attention
+from test_schedules import CASES, assert_right, feeds_for
+from text_models import floats, parse
+
+import tensorweld
+from tensorweld.backends.cpu.knobs import NEST_SPACE, PRODUCT_SPACE
+from tensorweld.backends.cpu.targets import host_target
+from tensorweld.cli import main
+from tensorweld.flags import Flags
+from tensorweld.ir.scalar import Apply
+from tensorweld.ir.target import Target
+from tensorweld.link.options import LinkOptions
+from tensorweld.pipeline import run_passes
+from tensorweld.tune import search
+from tensorweld.tune.repository import Repository, RepositoryWarning
+
+MODEL = parse("(float[200,96] x) => (y) { m = MatMul(x, w) y = Softmax(m) }", w=floats(96, 200) / 9)
+X = floats(200, 96)
+RELEASED = Path(__file__).with_name("fixtures") / "tuning_version_1.json"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "new folder" / "tuned.json"
+
+
+@pytest.fixture
+def timings(monkeypatch):
+    """Makes each schedule seem faster than the last, and counts how many are timed."""
+    seen = []
+    monkeypatch.setattr(search, "seconds_each", lambda trials: seen.append(trials) or [2.0, 1.0][: len(trials)])
+    return seen
+
+
+def compiled(path, level=0, model=MODEL):
+    return tensorweld.compile(model, flags=f"--online_tuning={level} --repository_path='{path}'")
+
+
+def names(program):
+    return [kernel.name for kernel in program.kernels]
+
+
+def test_tuned_schedules_are_kept_and_used_without_the_flag(path, timings):
+    untuned, tuned = compiled(path), compiled(path, 1)
+    assert set(names(untuned)).isdisjoint(names(tuned))
+    np.testing.assert_allclose(tuned(X)[0], run_reference(MODEL, {"x": X}, widen=True)[0], atol=1e-6)
+    timed = len(timings)
+    for later in (compiled(path), compiled(path, 1)):
+        assert (names(later), later(X)[0].tobytes()) == (names(tuned), tuned(X)[0].tobytes())
+    assert len(timings) == timed
+
+
+def test_each_level_times_more(path, timings):
+    counts = []
+    for level in (1, 2, 3):
+        timings.clear()
+        compiled(path, level)
+        counts.append(len(timings))
+    assert 0 < counts[0] < counts[1] < counts[2]
+
+
+def test_a_wrong_schedule_is_never_timed(path, timings, monkeypatch):
+    original = search.schedule
+
+    def spoilt(kernel, shapes, target, *knobs):
+        stores = tuple(replace(s, value=Apply("neg", [s.value], s.value.dtype)) for s in kernel.stores)
+        return original(replace(kernel, stores=stores) if knobs else kernel, shapes, target, *knobs)
+
+    monkeypatch.setattr(search, "schedule", spoilt)
+    with pytest.warns(UserWarning, match="wrong result"):
+        assert names(compiled(path, 1)) == names(tensorweld.compile(MODEL))
+    assert all(len(trials) == 1 for trials in timings)
+
+
+def test_tuning_leaves_the_first_call_and_its_arrays_alone(path):
+    model = parse("(float[n,4000] s) => (y) { y = Add(s, one) }", one=np.float32(1))
+    s = np.zeros((40, 4000), np.float32)
+    compiled(path, 1, model)(s, out=[s])
+    assert (s == 1).all()
+    assert path.exists()
+
+
+@pytest.mark.parametrize("case", [*CASES, "attention"])
+def test_every_knob_keeps_the_answer(case, path):
+    model = attention("scaled and masked", 1, 2, 100, 50, 16) if case == "attention" else CASES[case][1]
+    state = run_passes(*import_graph(model), Flags(), LinkOptions(), host_target())
+    random = np.random.default_rng(list(case.encode()))
+    for _ in range(2):
+        knobs = {name: values[random.integers(len(values))] for name, values in (NEST_SPACE | PRODUCT_SPACE).items()}
+        Repository(str(path), host_target()).add({fused.kernel.digest: {"knobs": knobs} for fused in state.kernels})
+        assert_right(compiled(path, model=model), model, feeds_for(model))
+
+
+def test_concurrent_writers_lose_nothing(path):
+    def write(number):
+        Repository(str(path), Target("x86_64", f"processor{number % 2}", ())).add({f"kernel{number}": {"knobs": {}}})
+
+    with ThreadPoolExecutor(8) as writers:
+        list(writers.map(write, range(40)))
+    assert [len(entries) for entries in json.loads(path.read_text())["targets"].values()] == [20, 20]
+
+
+@pytest.mark.parametrize(
+    ("edit", "complaint"),
+    [
+        (lambda text: text[:-20], "cannot be used"),
+        (lambda text: "[]", "some other JSON"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "has version 2"),
+        (lambda text: text.replace('"unroll": 2', '"unroll": 100000'), "'unroll' cannot be 100000"),
+        (lambda text: text.replace('"unroll": 2', '"unroll": 2.0'), "'unroll' cannot be 2.0"),
+        (lambda text: text.replace('"knobs"', '"nobs"'), "where an object belongs"),
+    ],
+)
+def test_a_damaged_repository_warns_and_is_not_overwritten(tmp_path, edit, complaint, timings):
+    path, text = tmp_path / "tuned.json", edit(RELEASED.read_text())
+    path.write_text(text)
+    with pytest.warns(RepositoryWarning, match=complaint):
+        assert compiled(path, 1)(X)[0].shape == (200, 200)
+    assert path.read_text() == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_version_1_opens_whole_however_it_was_saved(tmp_path, encoding, timings):
+    path, link = tmp_path / "tuned.json", tmp_path / "link.json"
+    path.write_text(RELEASED.read_text(), encoding=encoding, newline="\r\n")
+    path.chmod(0o640)
+    link.symlink_to(path)
+    assert [knobs.unroll for knobs in Repository(str(link), Target("x86_64", "example", ())).knobs.values()] == [
+        None,
+        2,
+    ]
+    compiled(link, 1)
+    before, after = (json.loads(file.read_text())["targets"] for file in (RELEASED, path))
+    assert (after["example/128"], len(after)) == (before["example/128"], 2)
+    assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o640)
+
+
+def test_a_repository_that_cannot_be_written_warns(tmp_path, timings):
+    (tmp_path / "file").touch()
+    with pytest.warns(RepositoryWarning, match="cannot be written"):
+        assert names(compiled(tmp_path / "file" / "tuned.json", 1)) != names(tensorweld.compile(MODEL))
+
+
+def test_the_verb(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TENSORWELD_CACHE_DIR", str(tmp_path))
+    (tmp_path / "model.onnx").write_bytes(MODEL.SerializeToString())
+    for more, wanted in ((["--json"], '"tuned_us"'), ([], "2 of 2 distinct kernels")):
+        with pytest.raises(SystemExit, match="0"):
+            main(["tune", str(tmp_path / "model.onnx"), "--flags", "--online_tuning=1", *more])
+        assert wanted in capsys.readouterr().out
+    assert len(Repository("", host_target()).entries) == 2
