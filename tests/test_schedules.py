@@ -169,3 +169,11 @@ def test_an_index_into_a_single_row_is_checked():
     assert program(floats(1, 4), np.array([0, -1, 0]))[0].shape == (3, 4)
     with pytest.raises(IndexError):
         program(floats(1, 4), np.array([0, 1, 0]))
+
+
+@pytest.mark.parametrize("columns", [24, 57, 100])
+def test_sums_of_columns_stay_in_vectors(columns):
+    graph = import_graph(parse(f"(float[300,{columns}] x) => (y) {{ y = ReduceSum(x, zero) }}", zero=[0]))
+    target = Target("x86_64-unknown-linux-gnu", "haswell", X86_PROCESSORS["haswell"])
+    functions = run_passes(*graph, Flags(), LinkOptions(), target).objects.functions
+    assert "vinsertps" not in codegen.assembly(list(functions.values()), target)

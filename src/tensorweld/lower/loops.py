@@ -132,7 +132,10 @@ def _pieces(axis: Axis, roots: Sequence[Scalar], lanes: int) -> list[tuple[Size,
 
 def _steps(emitter: Emitter, traversal: Traversal, span: Span, once: bool) -> Iterator[Emitter]:
     builder, axis, lanes = emitter.builder, traversal.order[-1], traversal.lanes
-    width = lanes * (traversal.unroll if span.limit is None else max(min(traversal.unroll, span.limit // lanes), 1))
+    # LLVM carries a vector from block to block lane by lane, unless its width is a power of two.
+    width = lanes << traversal.unroll.bit_length() - 1
+    while width > lanes and span.limit is not None and span.limit < width:
+        width //= 2
 
     def body(start: Value, width: int, active: Value | None) -> Emitter:
         inner = emitter.at(axis, start)
@@ -164,12 +167,16 @@ def _steps(emitter: Emitter, traversal: Traversal, span: Span, once: bool) -> It
         bulk_count, rest_count = count - count % width, count % width
         middle = span.start + bulk_count
     yield from loop(span.start, middle, width, bulk_count, masked=False)
-    if rest_count and rest_count % lanes and count and count > lanes and not (once or builder.target.has_avx512):
-        # Here a masked store takes as long as a dozen plain ones.
-        whole_vectors = rest_count - rest_count % lanes
-        yield from loop(middle, span.stop, whole_vectors, whole_vectors, masked=False)
-        yield body(span.stop - lanes, lanes, None)
+    if rest_count is None:
+        yield from loop(middle, span.stop, lanes, None, masked=span.multiple % lanes != 0)
         return
-    # A tail of known length is one step, so that its registers overlap their latencies too.
-    tail_width = lanes * math.ceil((rest_count or 1) / lanes)
-    yield from loop(middle, span.stop, tail_width, rest_count, masked=span.multiple % lanes != 0)
+    # A tail of known length takes as few steps as it can, so that its registers overlap their latencies too.
+    # Without AVX-512, a masked store takes as long as a dozen plain ones.
+    overlaps = bool(rest_count % lanes and count and count > lanes and not (once or builder.target.has_avx512))
+    left = rest_count - rest_count % lanes * overlaps
+    while left > 0:
+        step = lanes << math.ceil(left / lanes).bit_length() - 1
+        yield body(middle, step, builder.constant(left) if left < step else None)
+        middle, left = middle + step, left - step
+    if overlaps:
+        yield body(span.stop - lanes, lanes, None)

@@ -70,6 +70,8 @@ def _search(kernel: Kernel, level: int, shapes: ShapeEnvironment, target: Target
         elif all(old > _LEAST_GAIN * new for old, new in (seconds_each([best, trial]) for _ in range(2))):
             best, knobs = trial, changed
     before, after = seconds_each([untuned, best]) if best is not untuned else seconds_each([best]) * 2
+    if before < _LEAST_GAIN * after:
+        knobs, after = UNTUNED, before
     chosen = {name: value for name, value in asdict(knobs).items() if value is not None}
     return {"knobs": chosen, "untuned_us": round(before * 1e6, 2), "tuned_us": round(after * 1e6, 2)}
 

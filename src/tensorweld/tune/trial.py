@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +18,9 @@ from tensorweld.link.driver import kernel_call
 from tensorweld.link.objects import Code, Objects
 from tensorweld.runtime.memory import allocate
 
-_ROUNDS, _SLICE_SECONDS = 7, 0.002
+_ROUNDS, _SLICE_SECONDS = 9, 0.003
+# After a compilation the workers are asleep, and the system takes a while to give each a core again.
+_WARMING_SECONDS = 0.02
 # Relative to the norm. Schedules may order a sum differently, and a 16-bit result may then round the other way.
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
 
@@ -50,9 +51,10 @@ class Bench:
     def __init__(self, kernel: Kernel, shapes: ShapeEnvironment, target: Target, threads: int | None) -> None:
         self._shapes, self._target, self._threads = shapes, target, threads
         self._written = list(dict.fromkeys(store.buffer for store in kernel.stores))
-        self._operands = {buffer.name: self._zeros(buffer) for buffer in kernel.buffers if buffer not in self._written}
+        # All trials use the same ones, so that none pushes another's out of the caches.
+        self._arrays = {buffer.name: self._zeros(buffer) for buffer in kernel.buffers}
         generator = np.random.default_rng(0)
-        for array in self._operands.values():
+        for array in self._arrays.values():
             # Integers stay 0, which is a valid index. Floats are positive, for logarithms and roots.
             if array.dtype in FLOATS or array.dtype == BOOL:
                 noise = generator.random(array.size, FLOAT32)
@@ -68,7 +70,9 @@ class Bench:
         objects = Objects(self._shapes, self._target)
         code = objects.emit("Trial", scheduled, {})
         library, hint = objects.link(), self._shapes.hint
-        arrays = self._operands | {buffer.name: self._zeros(buffer) for buffer in self._written}
+        arrays = dict(self._arrays)
+        for buffer in self._written:
+            arrays[buffer.name][:] = 0
 
         def started(each: Code) -> Callable[[], object]:
             kernel = each.scheduled.kernel
@@ -80,17 +84,19 @@ class Bench:
 
         for packing in code.packings:
             started(packing)
-        return Trial(started(code), tuple(arrays[buffer.name] for buffer in self._written))
+        return Trial(started(code), tuple(arrays[buffer.name].copy() for buffer in self._written))
 
 
 def seconds_each(trials: Sequence[Trial]) -> list[float]:
-    """They take turns, so that drift hits all alike."""
-    slices: list[list[float]] = [[] for _ in trials]
-    for _ in range(_ROUNDS):
-        for trial, times in zip(trials, slices, strict=True):
-            count, start = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - start) < _SLICE_SECONDS or not count:
-                trial.run()
-                count += 1
-            times.append(elapsed / count)
-    return [statistics.median(times) for times in slices]
+    """They take turns, so that drift hits all alike. Interruptions only ever add time, so a low quantile counts."""
+    _repeat(trials[0], _WARMING_SECONDS)
+    rounds = [[_repeat(trial, _SLICE_SECONDS) for trial in trials] for _ in range(_ROUNDS)]
+    return [sorted(times)[_ROUNDS // 4] for times in zip(*rounds, strict=True)]
+
+
+def _repeat(trial: Trial, seconds: float) -> float:
+    count, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds or not count:
+        trial.run()
+        count += 1
+    return elapsed / count
