@@ -81,6 +81,11 @@ class Adapter:
     inert: Sequence[str] = ()
     outputs_to: str | None = None
 
+    @property
+    def fingerprint(self) -> str:
+        """Stands for it in the model cache's key, which covers tensorweld's own source besides."""
+        return f"{self.op} {self.since}"
+
     def apply(
         self, known: KnownValues, inputs: Sequence[Node | None], attributes: Mapping[str, object], outputs: int
     ) -> tuple[Node, ...]:

@@ -97,7 +97,7 @@ class OnnxModel:
         tensors = list(self._weights.items())
         for step in self._steps:
             tensors += [(name, value) for name, value in step.attributes.items() if isinstance(value, StoredTensor)]
-            adapter = step.adapter.op, step.adapter.since
+            adapter = step.adapter.fingerprint
             digest.update(ascii((adapter, step.name, step.inputs, step.outputs, step.attributes)).encode())
         for name, tensor in tensors:
             digest.update(ascii((name, tensor)).encode())
