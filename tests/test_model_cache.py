@@ -72,3 +72,10 @@ def test_warnings_come_on_a_warm_start_too(passes):
     for _ in range(2):
         with pytest.warns(FlagWarning, match="Matmul"):
             tensorweld.compile(layer(), flags="--disable_cluster_ops=Matmul")
+
+
+def test_a_size_named_like_a_number_is_another_size(passes):
+    fixed, named = (parse("(float[4] x) => (y) { y = Neg(x) }") for _ in range(2))
+    named.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "4"
+    tensorweld.compile(fixed)
+    assert "dynamic" in tensorweld.compile(named).explain()

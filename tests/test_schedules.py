@@ -177,3 +177,15 @@ def test_sums_of_columns_stay_in_vectors(columns):
     target = Target("x86_64-unknown-linux-gnu", "haswell", X86_PROCESSORS["haswell"])
     functions = run_passes(*graph, Flags(), LinkOptions(), target).objects.functions
     assert "vinsertps" not in codegen.assembly(list(functions.values()), target)
+
+
+@pytest.mark.parametrize("element", ["float", "double"])
+def test_a_group_of_rows_may_straddle_a_concatenation(element, monkeypatch):
+    simulated_targets.use(monkeypatch, simulated_targets.Wide)
+    model = parse(
+        f"""({element}[40,64] x, {element}[3,1] u, {element}[37,1] v) => (y) {{ s = Concat<axis=0>(u, v)
+            mean = ReduceMean(x, last) m = Mul(mean, s) top = ReduceMax(x, last) t = Add(top, s)
+            d = Sub(x, m) y = Mul(d, t) }}""",
+        last=[-1],
+    )
+    assert_right(tensorweld.compile(model), model, feeds_for(model))

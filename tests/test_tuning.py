@@ -159,3 +159,9 @@ def test_the_verb(tmp_path, monkeypatch, capsys):
             main(["tune", str(tmp_path / "model.onnx"), "--flags", "--online_tuning=1", *more])
         assert wanted in capsys.readouterr().out
     assert len(Repository("", host_target()).entries) == 2
+
+
+def test_nothing_is_timed_at_a_size_that_the_model_forbids(path, timings):
+    model = parse("(float[500,K] x) => (y) { y = MatMul(x, w) }", w=floats(300, 64))
+    assert compiled(path, 1, model)(floats(500, 300))[0].shape == (500, 64)
+    assert not timings

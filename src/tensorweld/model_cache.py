@@ -73,7 +73,15 @@ class ModelCache:
         repository: Repository,
     ) -> None:
         tuned = sorted(repository.knobs.items())
-        key = (model.digest(), inputs, replace(flags, repository_path=""), options, target, tuned, source_digest())
+        key = (
+            model.digest(),
+            records.dumps(tuple(inputs)),
+            replace(flags, repository_path=""),
+            options,
+            target,
+            tuned,
+            source_digest(),
+        )
         self._name = f"Model_{xxhash.xxh3_128_hexdigest(ascii(key).encode())}"
         self._model, self._store = model, KernelCache(counted=False, folder="models")
 

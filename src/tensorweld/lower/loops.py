@@ -155,8 +155,8 @@ def _steps(emitter: Emitter, traversal: Traversal, span: Span, once: bool) -> It
             yield body(counter, width, stop - counter if masked else None)
 
     if span.multiple % width == 0:
-        with builder.loop(span.start, span.stop, width, nonempty=True) as counter:
-            yield body(counter, width, None)
+        # Where the count is not known, all that matters of it is that it is not 0, and may be more than one step.
+        yield from loop(span.start, span.stop, width, span.count or 2 * width, masked=False)
         return
     count = span.count if span.count is not None else None if span.limit is None or span.limit >= width else -1
     if count is None:

@@ -131,7 +131,9 @@ def _reserve_rows(
     places = {}
     for scalar in scalars:
         dtype = compute_type(scalar.dtype)
-        start = emitter.frame.reserve(size * (rows[2] if rows else 1) * dtype.itemsize)
+        # With one value for each row, a vector may start at the last row.
+        count = 1 if rows is None else rows[2] if extents else 2 * rows[2]
+        start = emitter.frame.reserve(size * count * dtype.itemsize)
         pointer = builder.offset(emitter.frame.scratch, emitter.index(start))
         if rows:
             places[scalar] = builder.offset(pointer, 0 - rows[1] * emitter.index(size), dtype), offset + rows[0] * size

@@ -13,6 +13,7 @@ from tensorweld.backends.cpu.scheduling import Scheduled, schedule
 from tensorweld.errors import BadIndexError, CompileError
 from tensorweld.ir.kernel import Kernel
 from tensorweld.ir.shapes import ShapeEnvironment
+from tensorweld.ir.symbolic import symbols_of
 from tensorweld.ir.target import Target
 from tensorweld.tune.repository import Entry, Repository
 from tensorweld.tune.trial import Bench, seconds_each
@@ -36,9 +37,13 @@ def tune(
     progress: Progress,
 ) -> None:
     """Add the kernels that the repository lacks at this level, each as soon as it is done. They map to their ops."""
+    # At sizes that fail a guard, a kernel would reach outside its buffers.
+    sizes = {symbol: shapes.hint(symbol) for symbol in symbols_of(guard.size for guard in shapes.guards)}
+    is_possible = all(guard.holds(sizes) for guard in shapes.guards)
     lacking = [
         kernel
         for kernel in kernels
+        if is_possible or not symbols_of([*kernel.symbols, *(buffer.size for buffer in kernel.buffers)])
         if repository.entries.get(kernel.digest, {}).get("level") not in range(level, 4)
         and shapes.hint(schedule(kernel, shapes, target).work) >= _LEAST_WORK
     ]

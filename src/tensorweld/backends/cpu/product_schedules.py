@@ -219,6 +219,9 @@ def schedule_product(
     others = shapes.hint(product(axis.extent for axis in found.batch)) * math.ceil(columns / width)
     if others < _ENOUGH_TASKS and others % 2:
         block_rows = min(block_rows, max(math.ceil(rows * others / _ENOUGH_TASKS), 4 * tile_rows))
+    if isinstance(found.row.extent, int) and rows >= 8 * tile_rows and rows * (depth + columns) >= depth * columns:
+        # The rows outweigh the weights. With an even number of blocks, threads keep the rows that they wrote before.
+        block_rows = math.ceil(rows / (2 * math.ceil(rows / block_rows / 2)))
     block_rows = math.ceil((knobs.block_rows or block_rows) / tile_rows) * tile_rows
     tiles_in_block = math.ceil(rows / math.ceil(rows / block_rows) / tile_rows)
     depth_block = knobs.depth_block or min(_PANEL_BLOCK_BYTES // (width * left_dtype.itemsize), LONGEST_CHAIN)
