@@ -162,7 +162,7 @@ def get_features() -> dict[str, int]:
 
 @register_feature
 class _EarlyStart(BaseFeature):
-    name, highest_version, preferred = "early-start", 2, (2, 1, 0)
+    name, highest_version, preferred = "early-start", 2, (0, 1, 2)
 
 
 @register_feature
