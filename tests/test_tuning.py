@@ -161,7 +161,13 @@ def test_the_verb(tmp_path, monkeypatch, capsys):
     assert len(Repository("", host_target()).entries) == 2
 
 
-def test_nothing_is_timed_at_a_size_that_the_model_forbids(path, timings):
+def test_a_size_that_the_model_forces_is_the_one_that_is_timed(path, timings):
     model = parse("(float[500,K] x) => (y) { y = MatMul(x, w) }", w=floats(300, 64))
     assert compiled(path, 1, model)(floats(500, 300))[0].shape == (500, 64)
+    assert timings
+
+
+def test_nothing_is_timed_at_sizes_that_the_model_forbids(path, timings):
+    model = parse("(float[500,A,B] x) => (y) { f = Flatten(x) y = MatMul(f, w) }", w=floats(3000, 64))
+    assert compiled(path, 1, model)(floats(500, 30, 100))[0].shape == (500, 64)
     assert not timings

@@ -97,7 +97,7 @@ class FeatureManager:
     def check_feature_valid(self, name: str, value: int | None = None, backend: str = "cpu") -> bool:
         """Whether both sides have the feature and, if one is given, that value of it."""
         with _lock:
-            if name not in self._features:
+            if not isinstance(name, str) or name not in self._features:
                 return False
             needed = 1 if value is None else self._features[name].value_to_version(value)
             return needed is not None and needed <= self.get_available_feature_versions(backend)[name]
@@ -105,7 +105,7 @@ class FeatureManager:
     def get_feature_value(self, name: str, backend: str = "cpu") -> int | None:
         """The value that was set, or else the best one within the version in force. None for an unknown name."""
         with _lock:
-            if (feature := self._features.get(name)) is None:
+            if not isinstance(name, str) or (feature := self._features.get(name)) is None:
                 return None
             wishes = [self._chosen[name]] if name in self._chosen else []
             valid = (value for value in (*wishes, *feature.preferred) if self.check_feature_valid(name, value, backend))

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorweld.backends.cpu.knobs import NEST_SPACE, PRODUCT_SPACE, Knobs
+from tensorweld.errors import OptionError
 from tensorweld.ir.target import Target
 from tensorweld.runtime.cache import cache_root
 
@@ -31,6 +32,8 @@ class Repository:
     """The entries for one target. An empty `path` is the file in the user's cache."""
 
     def __init__(self, path: str, target: Target) -> None:
+        if "\0" in path:
+            raise OptionError(f"--repository_path={path!r} is no file name; leave out the NUL character.")
         self.path = Path(os.path.realpath(os.path.expanduser(path) if path else cache_root() / "tuning.json"))
         self._target = f"{target.processor}/{8 * target.vector_bytes}"
         document = self._read()

@@ -37,9 +37,15 @@ def tune(
     progress: Progress,
 ) -> None:
     """Add the kernels that the repository lacks at this level, each as soon as it is done. They map to their ops."""
+    guards = shapes.guards
+    for guard in guards:
+        # A symbol that must be one number, as the depth of a product with a weight must, is likely to be that.
+        if guard.relation == "==" and len(symbols := symbols_of([guard.size])) == 1:
+            forced = (symbols[0] - guard.size, symbols[0] + guard.size)
+            shapes = shapes.assuming({symbols[0]: value for value in forced if isinstance(value, int) and value > 0})
     # At sizes that fail a guard, a kernel would reach outside its buffers.
-    sizes = {symbol: shapes.hint(symbol) for symbol in symbols_of(guard.size for guard in shapes.guards)}
-    is_possible = all(guard.holds(sizes) for guard in shapes.guards)
+    sizes = {symbol: shapes.hint(symbol) for symbol in symbols_of(guard.size for guard in guards)}
+    is_possible = all(guard.holds(sizes) for guard in guards)
     lacking = [
         kernel
         for kernel in kernels
@@ -50,8 +56,8 @@ def tune(
     for kernel in progress(lacking):
         try:
             entry = _search(kernel, level, shapes, target, threads)
-        except BadIndexError:
-            # It computes indices, which made-up operands do not keep in range.
+        except (BadIndexError, CompileError):
+            # It computes indices, which made-up operands do not keep in range; or it will be split, with a warning.
             continue
         repository.add({kernel.digest: entry | {"level": level, "ops": kernels[kernel]}})
 
