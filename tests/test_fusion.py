@@ -295,3 +295,7 @@ def test_the_steps_of_an_unrolled_recurrence_compile_once():
 def test_a_name_that_matches_nothing_warns_when_compiling(flags, nearest):
     with pytest.warns(FlagWarning, match=f"The nearest is '{nearest}'"):
         checked(CHAIN, flags)
+
+
+def test_a_prologue_shares_the_kernel_of_its_matmul():
+    assert ops(parse("(float[40,64] x) => (y) { a = Abs(x)  y = MatMul(a, w) }", w=floats(64, 32))) == ["a y"]

@@ -14,7 +14,7 @@ from tensorweld.ir.dtypes import FLOATS
 from tensorweld.ir.graph import Fill, Node
 from tensorweld.ir.kernel import Kernel, Store
 from tensorweld.ir.scalar import Apply, Buffer, Choose, Load, Reduction, Rewriter, Scalar, walk
-from tensorweld.ir.symbolic import Axis, Size, flatten, nonnegative, row_major_strides, stride_of
+from tensorweld.ir.symbolic import Axis, Size, flatten, nonnegative, product, row_major_strides, stride_of
 
 # A shorter run of the depth costs more to enter than to multiply.
 SHORTEST_RUN = 8
@@ -41,7 +41,10 @@ def stage_input(fused: FusedKernel) -> list[FusedKernel]:
                 swept, place, value = found
                 places = {swept if a == axis else a: place if a == axis else p for a, p in places.items() if a != tap}
                 break
-    if value is left:
+    # The rows of a plain matrix are windows too, but do not overlap.
+    if value is left or (
+        len(dot.over) == 1 and product(axis.extent for axis in places) == product(axis.extent for axis in left.axes)
+    ):
         return [fused]
 
     node = Node(Fill(0.0), (), left.dtype, tuple(axis.extent for axis in places), contraction.origin)
@@ -49,12 +52,12 @@ def stage_input(fused: FusedKernel) -> list[FusedKernel]:
     tensors = fused.tensors | {buffer: Tensor(node, node.dtype, row_major(node.shape), constant=False)}
     staging = Kernel(tuple(places), (Store(buffer, flatten(list(places), strides), value),))
     offset = flatten(list(places.values()), strides)
-    product: Scalar = Reduction("dot", dot.over, [Load(buffer, offset), right], dot.dtype)
+    staged: Scalar = Reduction("dot", dot.over, [Load(buffer, offset), right], dot.dtype)
     tap, channel = dot.over[-2:] if dot.over[1:] else dot.over * 2
     if tap != channel and not nonnegative(channel.extent - SHORTEST_RUN) and stride_of(offset, tap) == channel.extent:
         run = Axis("run", tap.extent * channel.extent)
-        product = Rewriter({tap: run // channel.extent, channel: run % channel.extent})(product)
-    rest = kernel.rewritten(Rewriter(rule=lambda scalar: product if scalar == dot else scalar))
+        staged = Rewriter({tap: run // channel.extent, channel: run % channel.extent})(staged)
+    rest = kernel.rewritten(Rewriter(rule=lambda scalar: staged if scalar == dot else scalar))
     group = replace(fused.group, stores={}, members={contraction: None})
     return [
         FusedKernel(group, staging, tensors, note="the input, padded and channels-last"),
