@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tensorweld.errors import UnsupportedError
+from tensorweld.fusion.casts import widens
 from tensorweld.ir.dtypes import FLOATS, DType
 
 
@@ -58,7 +59,7 @@ def select(
         if any(port.layout == "packed" and not operand.is_weight for port, operand in pairs):
             continue
         converted = [(operand.dtype, port.dtype) for port, operand in pairs if port.dtype != operand.dtype]
-        if not all(source in FLOATS and result in FLOATS for source, result in converted):
+        if not all({source, result} <= FLOATS or widens(source, result) for source, result in converted):
             continue
         if candidate.inexact:
             usable = low_precision and all(

@@ -13,12 +13,25 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tensorweld.flags import Flags
+from tensorweld.fusion.casts import widens
 from tensorweld.fusion.cluster import Labels, is_free, under_reshapes
 from tensorweld.fusion.cost import KERNEL_OPERATIONS, CostModel, rows_keep_threads_busy
 from tensorweld.fusion.groups import Group, contracted_indices
 from tensorweld.fusion.lineage import trace_lineage
 from tensorweld.ir.axes import digits, ordered_axes, refined
-from tensorweld.ir.graph import Concat, Constant, Contraction, Gather, Graph, Input, Node, Reduce, View, index_through
+from tensorweld.ir.graph import (
+    Concat,
+    Constant,
+    Contraction,
+    Elementwise,
+    Gather,
+    Graph,
+    Input,
+    Node,
+    Reduce,
+    View,
+    index_through,
+)
 from tensorweld.ir.shapes import ShapeEnvironment
 from tensorweld.ir.symbolic import Axis, Shape, Size
 
@@ -115,6 +128,8 @@ class _Splitter:
             return None
         if any(demand.index is None for demand in demands):
             return "a gather selects from it"
+        if factors and _is_widening(node):
+            return None
         if not group.setup and self._is_worth_precomputing(node):
             packed_anyway = all(demand.role == "right factor" for demand in demands)
             if not packed_anyway or self.costs.bytes(node) <= _SMALL_CONSTANT_BYTES:
@@ -174,7 +189,7 @@ class _Splitter:
     # Profit
 
     def _reason_to_store(self, node: Node, by_group: dict[Group, dict[Demand, float]], *, hosted: bool) -> str | None:
-        if isinstance(node.op, View):
+        if isinstance(node.op, View) or _is_widening(node):
             return None
         shared = len(by_group) > 1
         if shared and (isinstance(node.op, Reduce | Contraction) or self.lineage[node].sole_product):
@@ -258,6 +273,11 @@ class _Splitter:
                     start = start + part.shape[axis]
                 return parts
         return [(operand, demand, evaluations) for operand in node.inputs]
+
+
+def _is_widening(node: Node) -> bool:
+    """Whether it is a cast whose operand holds the same values in fewer bytes."""
+    return node.op == Elementwise("cast") and widens(node.inputs[0].dtype, node.dtype)
 
 
 def _visited_axes(node: Node, demands: dict[Demand, float]) -> frozenset[Axis] | None:

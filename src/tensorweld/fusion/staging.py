@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tensorweld.fusion.casts import cast_to, is_widening, narrowest
 from tensorweld.fusion.kernels import FusedKernel, Tensor
 from tensorweld.fusion.layout import row_major
-from tensorweld.ir.dtypes import FLOATS
 from tensorweld.ir.graph import Fill, Node
 from tensorweld.ir.kernel import Kernel, Store
-from tensorweld.ir.scalar import Apply, Buffer, Choose, Load, Reduction, Rewriter, Scalar, walk
+from tensorweld.ir.scalar import Buffer, Choose, Load, Reduction, Rewriter, Scalar, walk
 from tensorweld.ir.symbolic import Axis, Size, flatten, nonnegative, product, row_major_strides, stride_of
 
 # A shorter run of the depth costs more to enter than to multiply.
@@ -23,7 +23,7 @@ SHORTEST_RUN = 8
 def stage_input(fused: FusedKernel) -> list[FusedKernel]:
     """The kernel, after one that writes its input if that helps."""
     kernel, contraction = fused.kernel, fused.group.contraction
-    if contraction is None or contraction.dtype not in FLOATS or fused.group.label or fused.group.setup:
+    if contraction is None or fused.group.label or fused.group.setup:
         return [fused]
     if len(kernel.reductions) != 1:
         return [fused]
@@ -34,7 +34,7 @@ def stage_input(fused: FusedKernel) -> list[FusedKernel]:
 
     # Each axis of the staged input, and where the convolution reads on it.
     places: dict[Axis, Size] = {axis: axis for axis in (*kernel.axes, *dot.over) if axis in left.axes}
-    value = left
+    value = narrow = cast_to(left, narrowest(left))
     for tap in dot.over:
         for axis in (axis for axis in kernel.axes if axis in places and axis not in right.axes and tap in places):
             if found := _window(value, axis, tap):
@@ -42,17 +42,17 @@ def stage_input(fused: FusedKernel) -> list[FusedKernel]:
                 places = {swept if a == axis else a: place if a == axis else p for a, p in places.items() if a != tap}
                 break
     # The rows of a plain matrix are windows too, but do not overlap.
-    if value is left or (
+    if value is narrow or (
         len(dot.over) == 1 and product(axis.extent for axis in places) == product(axis.extent for axis in left.axes)
     ):
         return [fused]
 
-    node = Node(Fill(0.0), (), left.dtype, tuple(axis.extent for axis in places), contraction.origin)
-    buffer, strides = Buffer("staged", left.dtype, node.size), row_major_strides(node.shape)
+    node = Node(Fill(0), (), value.dtype, tuple(axis.extent for axis in places), contraction.origin)
+    buffer, strides = Buffer("staged", value.dtype, node.size), row_major_strides(node.shape)
     tensors = fused.tensors | {buffer: Tensor(node, node.dtype, row_major(node.shape), constant=False)}
     staging = Kernel(tuple(places), (Store(buffer, flatten(list(places), strides), value),))
     offset = flatten(list(places.values()), strides)
-    staged: Scalar = Reduction("dot", dot.over, [Load(buffer, offset), right], dot.dtype)
+    staged: Scalar = Reduction("dot", dot.over, [cast_to(Load(buffer, offset), left.dtype), right], dot.dtype)
     tap, channel = dot.over[-2:] if dot.over[1:] else dot.over * 2
     if tap != channel and not nonnegative(channel.extent - SHORTEST_RUN) and stride_of(offset, tap) == channel.extent:
         run = Axis("run", tap.extent * channel.extent)
@@ -67,7 +67,7 @@ def stage_input(fused: FusedKernel) -> list[FusedKernel]:
 
 def _is_read_in_place(left: Scalar, channel: Axis) -> bool:
     load = left.operands[0] if isinstance(left, Choose) else left
-    while isinstance(load, Apply) and load.name == "cast" and load.operands[0].dtype in FLOATS:
+    while is_widening(load):
         load = load.operands[0]
     return (
         isinstance(load, Load) and stride_of(load.offset, channel) == 1 and nonnegative(channel.extent - SHORTEST_RUN)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tensorweld.ir.builder import GraphBuilder
-from tensorweld.ir.dtypes import FLOAT32, FLOATS, INT32, UINT8, DType, compute_type
+from tensorweld.ir.dtypes import FLOAT32, FLOATS, INT16, INT32, UINT8, DType, compute_type
 from tensorweld.ir.graph import Node
 from tensorweld.ir.symbolic import ceil_div
 from tensorweld.ops.common import along, require, widen
@@ -72,11 +72,11 @@ def quantize_dynamically(builder: GraphBuilder, x: Node) -> tuple[Node, Node, No
 
 def _centred(builder: GraphBuilder, x: Node, zero: Node | None, axis: int) -> Node:
     """`x - zero` in int32. A vector of zero points lies along `axis`."""
-    x = builder.cast(x, INT32)
     if zero is None:
-        return x
+        return builder.cast(x, INT32)
     zero = _spread(builder, zero, x, axis, 0) if zero.rank < 2 else builder.broadcast(zero, x.shape)
-    return builder.apply("sub", x, builder.cast(zero, INT32))
+    # The difference fits 16 bits, and a product can see that it does.
+    return builder.cast(builder.apply("sub", builder.cast(x, INT16), builder.cast(zero, INT16)), INT32)
 
 
 def integer_matmul(

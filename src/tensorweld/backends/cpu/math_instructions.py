@@ -53,6 +53,20 @@ class MathPrinter(FunctionPrinter):
             lambda index: self.call(f"llvm.x86.{name}", type_text(register), [first, (indices, index), *second]),
         )
 
+    def print_pair_products(self, value: Instruction) -> str:
+        """The sum of the products of each two neighbouring int16s of one vector with those of another, as int32."""
+        lanes = value.type.lanes
+        if self.target.is_x86:
+            widest = self.target.lanes(INT32) if self.target.has_avx512 else 8 if self.target.has("avx2") else 4
+            if lanes <= widest:
+                name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
+                return self.call(f"llvm.x86.{name}", type_text(value.type), self.arguments(value.operands))
+        wide = Type(INT32, 2 * lanes)
+        left, right = (self.assign(f"sext {self.typed(each)} to {type_text(wide)}") for each in value.operands)
+        products = self.assign(f"mul {type_text(wide)} {left}, {right}")
+        even, odd = (self.shuffled(wide, products, "poison", range(first, 2 * lanes, 2)) for first in (0, 1))
+        return self.assign(f"add {type_text(value.type)} {even}, {odd}")
+
     def print_add_pair_products(self, value: Instruction) -> str:
         """A float32 plus the products of the two bfloat16s in one word with those in another. Needs AVX512-BF16."""
         total, *words = value.operands

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensorweld.ir.dtypes import INT64, UINT32, DType
+from tensorweld.ir.dtypes import INT16, INT32, INT64, UINT32, DType
 from tensorweld.ir.loop import INDEX, POINTER, VOID, Function, Type
 from tensorweld.ir.loop_builder import LoopBuilder, Value, Variable
 from tensorweld.ir.target import Target
@@ -20,8 +20,8 @@ _SUMS_IN_FLIGHT = 8
 class Tile:
     """Up to `rows` rows by `vectors` registers of `dtype`, of panels whose rows are `pitch` registers long.
 
-    A panel of a narrower dtype is widened in registers. With `paired`, both factors are bfloat16, each word holds two
-    neighbouring steps of the depth, and one instruction multiplies both.
+    A panel of a narrower dtype is widened in registers. With `paired`, the left factor is bfloat16 or int16, two
+    neighbouring steps of the depth lie side by side in the panel, and one instruction multiplies both.
 
     Its function takes:
 
@@ -69,7 +69,9 @@ def lower_tile(name: str, tile: Tile, target: Target) -> Function:
 def _multiply(builder: LoopBuilder, tile: Tile, rows: int) -> None:
     _, table, table_pitch, segments, start, stop, panel, sums, accumulate, ahead, step = builder.parameters
     dtype, lanes = tile.dtype, builder.target.lanes(tile.dtype)
-    left_type, right_type = (UINT32, UINT32) if tile.paired else (dtype, storage_type(tile.panel))
+    left_type, right_type = UINT32 if tile.paired else dtype, storage_type(tile.panel)
+    # The elements of the panel that meet one register of sums.
+    span = lanes << tile.paired
     start, stop = start >> int(tile.paired), stop >> int(tile.paired)
     # A small tile takes the steps in turn with several sets of sums.
     count = min(max(_SUMS_IN_FLIGHT // (rows * tile.vectors), 1), UNROLL)
@@ -78,10 +80,10 @@ def _multiply(builder: LoopBuilder, tile: Tile, rows: int) -> None:
 
     def advance(lefts: list[Value], depth: Value, steps: int) -> None:
         right = next_row.get()
-        next_row.set(builder.offset(right, steps * tile.pitch * lanes, right_type))
+        next_row.set(builder.offset(right, steps * tile.pitch * span, right_type))
         for k in range(steps):
-            places = (builder.offset(right, (k * tile.pitch + n) * lanes, right_type) for n in range(tile.vectors))
-            rights = [builder.load(place, Type(right_type, lanes)) for place in places]
+            places = (builder.offset(right, (k * tile.pitch + n) * span, right_type) for n in range(tile.vectors))
+            rights = [builder.load(place, Type(right_type, span)) for place in places]
             for _ in range(k, tile.prefetches * (steps > 1), steps):
                 builder.prefetch(next_line.get(), level=2)
                 next_line.set(builder.offset(next_line.get(), step))
@@ -115,7 +117,9 @@ def _multiply(builder: LoopBuilder, tile: Tile, rows: int) -> None:
 
 def _add_product(total: Variable, left: Value, right: Value, tile: Tile) -> None:
     builder = left.builder
-    if tile.paired:
-        total.set(builder.emit("add_pair_products", [total.get(), left, right], total.type))
+    if tile.dtype == INT32:
+        total.set(total.get() + builder.emit("pair_products", [left.bitcast(INT16), right.convert(INT16)], total.type))
+    elif tile.paired:
+        total.set(builder.emit("add_pair_products", [total.get(), left, right.bitcast(UINT32)], total.type))
     else:
         total.set(builder.apply("multiply_add", left, from_storage(right, tile.panel), total.get()))

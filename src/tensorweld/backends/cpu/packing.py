@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tensorweld.backends.cpu.product_schedules import Product, ProductSchedule, is_weight
+from tensorweld.ir.dtypes import rounded
 from tensorweld.ir.kernel import Kernel, Store
 from tensorweld.ir.scalar import DATA, Apply, Buffer, Literal, Load, Reduction, Rewriter, Scalar, choose
 from tensorweld.ir.symbolic import Axis, Size, ceil_div, flatten, product, row_major_strides
@@ -33,7 +34,11 @@ def pack_panels(kernel: Kernel, found: Product, schedule: ProductSchedule) -> tu
         pair, half = Axis("pair", run.extent // 2), Axis("half", 2)
         axes[-2:], sources[run] = [pair, lane, half], pair * 2 + half
         places |= {pair: run // 2, half: run % 2}
-    value = choose([column.extent - 1 - sources[column]], lambda: Rewriter(sources)(right), lambda: Literal(0.0, dtype))
+    value = choose(
+        [column.extent - 1 - sources[column]],
+        lambda: Rewriter(sources)(right),
+        lambda: Literal(rounded(0, dtype), dtype),
+    )
     packing, load = _packing("panels", axes, value, places)
     operands = (load, found.left) if found.swapped else (found.left, load)
     packed = Reduction("dot", found.reduction.over, operands, found.reduction.dtype)

@@ -9,16 +9,18 @@ from functools import cached_property
 from tensorweld.backends.cpu.knobs import Knobs
 from tensorweld.backends.cpu.microkernel import Tile
 from tensorweld.backends.cpu.traversals import Body
+from tensorweld.fusion.casts import is_zero, narrowest
 from tensorweld.fusion.staging import SHORTEST_RUN
-from tensorweld.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, DType, compute_type
+from tensorweld.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT8, INT16, INT32, UINT8, DType, compute_type
 from tensorweld.ir.kernel import Kernel, Store
-from tensorweld.ir.scalar import Buffer, Choose, Literal, Load, Reduction, Rewriter, Scalar, walk
+from tensorweld.ir.scalar import Buffer, Choose, Load, Reduction, Rewriter, Scalar, walk
 from tensorweld.ir.shapes import ShapeEnvironment
 from tensorweld.ir.symbolic import (
     Axis,
     Size,
     axes_of,
     ceil_div,
+    divides,
     flatten,
     product,
     round_up,
@@ -162,7 +164,7 @@ def is_weight(scalar: Scalar, dtype: DType) -> bool:
 def in_place(left: Scalar, run: Axis, dtype: DType) -> tuple[Load, tuple[Size, ...]] | None:
     """The load and the conditions under which it is not zero, if the factor is contiguous along `run`."""
     conditions: tuple[Size, ...] = ()
-    if isinstance(left, Choose) and left.operands[1] == Literal(0.0, left.dtype):
+    if isinstance(left, Choose) and is_zero(left.operands[1]):
         conditions, left = left.sizes, left.operands[0]
     if not isinstance(left, Load) or left.dtype != dtype or any(run in axes_of(size) for size in conditions):
         return None
@@ -174,18 +176,23 @@ def find_product(kernel: Kernel, shapes: ShapeEnvironment, target: Target) -> Pr
     if [each.name for each in kernel.reductions] != ["dot"] or any(store.inner for store in kernel.stores):
         return None
     (reduction,) = kernel.reductions
-    if reduction.dtype not in FLOATS or not kernel.axes:
+    if reduction.dtype not in (*FLOATS, INT32) or not kernel.axes:
         return None
     first, second = reduction.operands
     # Columns run along the result's last axis, unless a deep product with a weight repays scattered stores.
     deep = shapes.hint(product(axis.extent for axis in reduction.over)) >= 256
     swapped = kernel.axes[-1] in first.axes - second.axes and not (deep and is_weight(second, second.dtype))
+    swapped &= reduction.dtype != INT32
     left, right = (second, first) if swapped else (first, second)
     columns = [axis for axis in kernel.axes if axis in right.axes - left.axes]
     if not columns or (kernel.axes[-1] in left.axes & right.axes and shapes.hint(columns[-1].extent) < 4):
         return None
     depth = Body([left], (), shapes, target).in_memory_order(reduction.over)
     found = _product(kernel, swapped, columns[-1], tuple(depth))
+    if reduction.dtype == INT32:
+        # The instruction takes two steps of the depth, of factors that fit 16 bits.
+        narrow = {narrowest(left), narrowest(right)} <= {INT8, UINT8, INT16}
+        return found if narrow and is_weight(right, INT8) and divides(2, depth[-1].extent) else None
     few_rows = isinstance(found.row.extent, int) and found.row.extent < _ROWS_WORTH_PACKING
     return None if few_rows and not is_weight(right, right.dtype) else found
 
@@ -205,11 +212,11 @@ def schedule_product(
         columns if isinstance(found.column.extent, int) else 4 * lanes, lanes, target, knobs.tile_vectors
     )
     panel = found.right.dtype if found.right.dtype != FLOAT16 or target.converts_float16 else dtype
-    width, weight = vectors * lanes, is_weight(found.right, panel)
+    width, weight = vectors * lanes, dtype == INT32 or is_weight(found.right, panel)
     panel = panel if weight else dtype
-    # Only selection gives a float32 sum two bfloat16 factors.
-    paired = weight and (found.left.dtype, panel, found.reduction.dtype) == (BFLOAT16, BFLOAT16, FLOAT32)
-    left_dtype = BFLOAT16 if paired else dtype
+    # Only selection gives a 32-bit sum a left factor of 16 bits.
+    paired = weight and (found.left.dtype, found.reduction.dtype) in ((BFLOAT16, FLOAT32), (INT16, INT32))
+    left_dtype = found.left.dtype if paired else dtype
     direct = in_place(found.left, run, left_dtype) and (
         len(found.depth) == 1 or shapes.hint(run.extent) >= SHORTEST_RUN
     )

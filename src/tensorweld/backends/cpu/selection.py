@@ -9,10 +9,25 @@ import numpy as np
 
 from tensorweld.backends.cpu.product_schedules import Product, find_product, is_weight
 from tensorweld.fusion.candidates import Candidate, Operand, Port, select
+from tensorweld.fusion.casts import cast_to, is_widening, is_zero, narrowest
 from tensorweld.fusion.kernels import FusedKernel
-from tensorweld.ir.dtypes import ALL, BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HALVES, UINT32, Array, DType
+from tensorweld.ir.dtypes import (
+    ALL,
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    HALVES,
+    INT8,
+    INT16,
+    INT32,
+    UINT8,
+    UINT32,
+    Array,
+    DType,
+)
 from tensorweld.ir.graph import Constant, Node
-from tensorweld.ir.scalar import Apply, Choose, Literal, Load, Reduction, Rewriter, Scalar, walk
+from tensorweld.ir.scalar import Choose, Load, Reduction, Rewriter, Scalar, walk
 from tensorweld.ir.shapes import ShapeEnvironment
 from tensorweld.ir.target import Target
 
@@ -30,6 +45,7 @@ def candidates(target: Target, *, on_tiles: bool) -> tuple[Candidate, ...]:
     panels = [BFLOAT16, FLOAT16] if target.converts_float16 else [BFLOAT16]
     found = [Candidate((Port(dtype), Port(dtype)), Port(dtype)) for dtype in (FLOAT32, FLOAT64)]
     found += [Candidate((single, Port(dtype, "packed")), single) for dtype in panels]
+    found += [Candidate((Port(INT16), Port(dtype, "packed")), Port(INT32)) for dtype in (INT8, UINT8, INT16)]
     if target.multiplies_bfloat16:
         found.append(Candidate((Port(BFLOAT16), Port(BFLOAT16, "packed")), single, inexact=True))
     return tuple(found)
@@ -50,25 +66,29 @@ class Selector:
             operands = [Operand(fused.kernel.stores[0].value.dtype)]
             select(candidates(self._target, on_tiles=False), operands, subject, low_precision=False)
             return fused
-        weight = is_weight(found.right, found.right.dtype)
-        operands = [
-            Operand(found.left.dtype),
-            Operand(self._stored_dtype(found, fused) if weight else found.right.dtype, weight),
-        ]
+        if found.dtype == INT32:
+            operands = [Operand(narrowest(found.left)), Operand(narrowest(found.right), is_weight=True)]
+        elif is_weight(found.right, found.right.dtype):
+            operands = [Operand(found.left.dtype), Operand(self._stored_dtype(found, fused), is_weight=True)]
+        else:
+            operands = [Operand(found.left.dtype), Operand(found.right.dtype)]
         # One instruction takes two steps of the depth.
         lower = self._low_precision and found.depth[-1].extent % 2 == 0
         chosen = select(candidates(self._target, on_tiles=True), operands, subject, low_precision=lower)
         left, right = chosen.inputs
         if right.layout != "packed":
             return fused
-        factors = [_as(found.left, left.dtype) if chosen.inexact else found.left, _as(found.right, right.dtype)]
+        factors = [
+            found.left if left.dtype == FLOAT32 else cast_to(found.left, left.dtype),
+            cast_to(found.right, right.dtype),
+        ]
         dot: Scalar = Reduction(
             "dot",
             found.reduction.over,
             factors[:: -1 if found.swapped else 1],
             FLOAT32 if chosen.inexact else found.reduction.dtype,
         )
-        dot = _as(dot, found.reduction.dtype)
+        dot = cast_to(dot, found.reduction.dtype)
         return replace(
             fused, kernel=fused.kernel.rewritten(Rewriter(rule=lambda s: dot if s == found.reduction else s))
         )
@@ -81,7 +101,7 @@ class Selector:
         for scalar in walk([found.right]):
             if isinstance(scalar, Load):
                 dtypes &= self._narrowest(fused.tensors[scalar.buffer].node)
-            elif not (isinstance(scalar, Choose) or _is_zero(scalar) or _is_widening(scalar)):
+            elif not (isinstance(scalar, Choose) or is_zero(scalar) or is_widening(scalar)):
                 return FLOAT32
         return BFLOAT16 if BFLOAT16 in dtypes else FLOAT16 if dtypes else FLOAT32
 
@@ -105,27 +125,3 @@ def _fits_float16(values: Array) -> bool:
         return False
     with np.errstate(over="ignore"):
         return bool(np.array_equal(values.astype(FLOAT16), values))
-
-
-def _is_zero(scalar: Scalar) -> bool:
-    return isinstance(scalar, Literal) and scalar.value == 0
-
-
-def _is_widening(scalar: Scalar) -> bool:
-    return (
-        isinstance(scalar, Apply)
-        and scalar.name == "cast"
-        and scalar.operands[0].dtype in HALVES
-        and scalar.dtype == FLOAT32
-    )
-
-
-def _as(scalar: Scalar, dtype: DType) -> Scalar:
-    """A cast. It sinks through choices and cancels a widening, so that a load stays one that can be read in place."""
-    if scalar.dtype == dtype:
-        return scalar
-    if isinstance(scalar, Choose):
-        return Choose(scalar.sizes, *(_as(arm, dtype) for arm in scalar.operands))
-    if isinstance(scalar, Literal) and scalar.value == 0:
-        return Literal(scalar.value, dtype)
-    return _as(scalar.operands[0], dtype) if _is_widening(scalar) else Apply("cast", [scalar], dtype)
