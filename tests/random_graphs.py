@@ -73,13 +73,15 @@ class _Generator:
         self.inputs = {}  # each with the range of its integers, if it has one
         self.values = []
         self.ops = 0
+        # These steps end a kernel, so most graphs go without them and keep their long fusions.
+        self.line_steps = {self.scan: 7, self.scatter: 7, self.sort: 5} if seed % 5 == 4 else {}
 
     def generate(self):
         steps = {
             self.unary: 5, self.binary: 8, self.redundant: 3, self.select: 2, self.cast: 2, self.integers: 2,
             self.transpose: 4, self.reshape: 3, self.slice: 3, self.pad: 1, self.broadcast: 1, self.concat: 2,
             self.reduce: 4, self.normalize: 3, self.gather: 2, self.matmul: 3, self.window: 2, self.positions: 1,
-            self.branch: 1, self.long_reduction: 0.1,
+            self.branch: 1, self.long_reduction: 0.1, **self.line_steps,
         }  # fmt: skip
         self.values.append(self.source(self.shape(), self.float, constant=False))
         for step in self.rng.choices(list(steps), list(steps.values()), k=self.rng.randint(2, 14)):
@@ -380,6 +382,57 @@ class _Generator:
         return self.moved(
             value, self.builder.gather(table, shape, lambda i: (*i[:axis], lookup, *i[axis + len(own) :]))
         )
+
+    # Steps along lines
+
+    def scan(self, value):
+        if not value.node.rank:
+            return None
+        x, axis = value.node, self.axis(value)
+        names = ["max", "min", *["sum", "sum", "prod"] * (x.dtype != BOOL), *["log_sum_exp"] * (x.dtype in FLOATS)]
+        length = x.shape[axis] if isinstance(x.shape[axis], int) else max(self.hint(x.shape[axis]), 33)
+        name = self.rng.choice(names if length <= 512 else names[:2])
+        if name == "prod" and x.dtype in FLOATS:
+            x = self.apply("tanh", x)
+        node = self.op(f"Cum{name.title()}").scan(name, x, axis, reverse=self.chance(0.3))
+        if name in ("max", "min"):
+            return self.moved(value, node)
+        return _Value(node, {"sum": value.scale * length, "prod": 1, "log_sum_exp": value.scale + 6}[name])
+
+    def scatter(self, value):
+        if not value.node.rank:
+            return None
+        axis, shape, dtype = self.axis(value), list(value.node.shape), value.node.dtype
+        shape[axis] = self.rng.choice((1, 3, 17, shape[axis]))
+        if self.hint(product(shape)) > MOST_ELEMENTS:
+            return None
+        other = self.partner(_Value(self.builder.fill(0, dtype, shape)))
+        base, updates = self.rng.sample((value, self.moved(other, self.op("Expand").broadcast(other.node, shape))), 2)
+        room, count = base.node.shape[axis], updates.node.shape[axis]
+        room = room if isinstance(room, int) else 1
+        outline = [size if k == axis or self.chance(0.6) else 1 for k, size in enumerate(updates.node.shape)]
+        positions = self.source(outline, self.rng.choice((INT32, INT64)), limits=(-room, room)).node
+        rounds = dtype != BOOL and isinstance(count, int) and count <= 17
+        name = self.rng.choice((None, None, "max", "min", *("sum", "sum", "prod") * rounds))
+        source = self.apply("tanh", updates.node) if name == "prod" and dtype in FLOATS else updates.node
+        node = self.op("ScatterElements").scatter(name, base.node, positions, source, axis)
+        if name in ("sum", "prod"):
+            return _Value(node, base.scale + updates.scale * count * (name == "sum"))
+        return _Value(node, max(base.scale, updates.scale), base.exact and updates.exact)
+
+    def sort(self, value):
+        value = self.exactly(value)
+        x = value.node
+        if not x.rank:
+            return None
+        axis = self.axis(value)
+        count = self.rng.choice((1, ceil_div(x.shape[axis], 3), x.shape[axis]))
+        if not isinstance(x.shape[axis], int):
+            count = self.rng.choice((1, x.shape[axis]))
+        places = self.op("TopK").sort(x, axis, descending=self.chance(0.5), count=count)
+        if self.chance(0.4):
+            return _Value(places)
+        return self.moved(value, self.builder.gather(x, places.shape, lambda i: (*i[:axis], places, *i[axis + 1 :])))
 
     # Steps that reduce
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tensorweld.fusion.cluster import is_free
 from tensorweld.ir.axes import ordered_axes
-from tensorweld.ir.graph import Contraction, Node, Origin, Reduce, coordinates
+from tensorweld.ir.graph import AlongLines, Contraction, Node, Origin, Reduce, Scan, coordinates
 from tensorweld.ir.symbolic import Axis, Shape, Size, axes_of
 
 
@@ -43,6 +43,19 @@ class Group:
         """The user's ops that it computes, in their order. Literals and free views may have come from any op."""
         working = [node for node in reversed(self.members) if node.inputs and not is_free(node)]
         return list(dict.fromkeys(node.origin for node in working or [self.root]))
+
+    @property
+    def along_lines(self) -> bool:
+        """Whether its root is a scan, a scatter or a sort. It then stores nothing else, and holds no reduction."""
+        return isinstance(self.root.op, AlongLines)
+
+    def line_index(self, node: Node) -> tuple[Axis, Shape]:
+        """The loop along a line of the root or of one of its operands, and that node's index inside it."""
+        op = self.root.op
+        assert isinstance(op, AlongLines)
+        step = Axis("step", node.shape[op.axis])
+        place = step.extent - 1 - step if isinstance(op, Scan) and op.reverse else step
+        return step, (*self.index[: op.axis], place, *self.index[op.axis + 1 :])
 
     def reduced_index(self, node: Node, index: Shape) -> tuple[tuple[Axis, ...], Shape]:
         """The loops of a reduction, and the index of its operand inside them.

@@ -13,6 +13,7 @@ from tensorweld.ir.axes import canonical, ordered_axes, refinement
 from tensorweld.ir.chain import Chain
 from tensorweld.ir.dtypes import BFLOAT16, FLOAT32, DType
 from tensorweld.ir.graph import (
+    Clock,
     Concat,
     Constant,
     Contraction,
@@ -23,11 +24,15 @@ from tensorweld.ir.graph import (
     Index,
     Node,
     Reduce,
+    Scan,
+    Scatter,
+    Sort,
     View,
     bind,
     index_through,
 )
 from tensorweld.ir.kernel import Kernel, Store, verify_kernel
+from tensorweld.ir.lines import LineKernel
 from tensorweld.ir.scalar import (
     Apply,
     Buffer,
@@ -82,6 +87,10 @@ def build_kernels(
     fused = []
     for group in groups:
         writer = _Writer(group, tensors)
+        if group.along_lines:
+            tensors[group.root] = Tensor(group.root, group.root.dtype, row_major(group.root.shape), group.setup)
+            fused.append(writer.finish(_line_kernel(writer)))
+            continue
         indices, values = _without_divisions(
             list(group.stores.values()), [writer.value(node, index) for node, index in group.stores.items()]
         )
@@ -103,9 +112,34 @@ def build_kernels(
             inner = tuple(axis for axis in order if axis in ordered_axes(index) and axis not in outer)
             buffer, offset = writer.address(node, index)
             stores.append(Store(buffer, offset, _cast(value, buffer.dtype), inner))
-        behind = {buffer: tensors[node] for node, buffer in writer.buffers.items()}
-        fused.append(FusedKernel(group, Kernel(outer, tuple(stores)), behind))
+        fused.append(writer.finish(Kernel(outer, tuple(stores))))
     return fused
+
+
+def _line_kernel(writer: _Writer) -> LineKernel:
+    group, root = writer.group, writer.group.root
+    steps, indices = zip(*map(group.line_index, root.inputs), strict=True)
+    values = list(map(writer.value, root.inputs, indices))
+    step, index = group.line_index(root)
+    buffer, offset = writer.address(root, index)
+    axes = tuple(axis for axis in ordered_axes(index) if axis != step)
+
+    def written(value: Scalar) -> Store:
+        return Store(buffer, offset, value, (step,))
+
+    match root.op:
+        case Scan(name=name):
+            return LineKernel(axes, (written(values[0]),), "scan", name)
+        case Scatter(axis, joiner):
+            base, position, update = values
+            # Not through the layout, in which a line of one element would leave its position unchecked.
+            place = (*index[:axis], Lookup(position, step.extent), *index[axis + 1 :])
+            updating = Store(buffer, flatten(place, row_major_strides(root.shape)), update, (steps[2],))
+            return LineKernel(axes, (written(base), updating), "scatter", joiner)
+        case Sort(descending=descending):
+            ranking = Reduction("descending" if descending else "ascending", steps, values, root.dtype)
+            return LineKernel(axes, (written(ranking),), "sort")
+    raise AssertionError(f"{root} does not run along lines")
 
 
 def in_canonical_form(fused: FusedKernel) -> FusedKernel:
@@ -143,6 +177,9 @@ class _Writer:
         self.buffers: dict[Node, Buffer] = {}
         self._values: dict[tuple[Node, Shape], Scalar] = {}
 
+    def finish(self, kernel: Kernel) -> FusedKernel:
+        return FusedKernel(self.group, kernel, {buffer: self.tensors[node] for node, buffer in self.buffers.items()})
+
     def address(self, node: Node, index: Shape) -> tuple[Buffer, Size]:
         if node not in self.tensors:
             self.tensors[node] = Tensor(node, node.dtype, row_major(node.shape), isinstance(node.op, Constant))
@@ -167,6 +204,8 @@ class _Writer:
                 return Literal(number, node.dtype)
             case Index(size):
                 return IndexValue(substitute(size, bind(node.shape, index)))
+            case Clock():
+                return Apply("clock", [], node.dtype)
             case Elementwise(name):
                 operands = [self.value(operand, index) for operand in node.inputs]
                 return operands[0] if name == "copy" else Apply(name, operands, node.dtype)

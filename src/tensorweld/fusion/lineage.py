@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from tensorweld.fusion.cost import CostModel
-from tensorweld.ir.graph import Constant, Contraction, Elementwise, Graph, Index, Input, Node, Reduce, View
+from tensorweld.ir.graph import Clock, Constant, Contraction, Elementwise, Graph, Index, Input, Node, Reduce, View
 from tensorweld.ir.symbolic import symbols_of
 
 
@@ -49,7 +49,7 @@ def trace_lineage(graph: Graph, outputs: Collection[Node], costs: CostModel) -> 
 def _weight_bytes(node: Node, parents: Sequence[int | None], costs: CostModel) -> int | None:
     if isinstance(node.op, Constant):
         return costs.bytes(node)
-    if isinstance(node.op, Input) or None in parents:
+    if isinstance(node.op, Input | Clock) or None in parents:
         return None
     own = [node.op.value] if isinstance(node.op, Index) else getattr(node.op, "index", ())
     if symbols_of(size for size in (*node.shape, *own) if size is not None):

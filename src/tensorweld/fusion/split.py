@@ -18,7 +18,20 @@ from tensorweld.fusion.cost import KERNEL_OPERATIONS, CostModel, rows_keep_threa
 from tensorweld.fusion.groups import Group, contracted_indices
 from tensorweld.fusion.lineage import trace_lineage
 from tensorweld.ir.axes import digits, ordered_axes, refined
-from tensorweld.ir.graph import Concat, Constant, Contraction, Gather, Graph, Input, Node, Reduce, View, index_through
+from tensorweld.ir.graph import (
+    AlongLines,
+    Clock,
+    Concat,
+    Constant,
+    Contraction,
+    Gather,
+    Graph,
+    Input,
+    Node,
+    Reduce,
+    View,
+    index_through,
+)
 from tensorweld.ir.shapes import ShapeEnvironment
 from tensorweld.ir.symbolic import Axis, Shape, Size
 
@@ -64,7 +77,7 @@ class _Splitter:
             demands = self.demands.pop(node, {})
             if isinstance(node.op, Input | Constant):
                 self._load(node, demands)
-            elif not node.inputs:
+            elif not node.inputs and not isinstance(node.op, Clock):
                 self._inline(node, demands)
             elif demands or (node in self.outputs and 0 not in node.shape):
                 self._place(node, position, demands)
@@ -103,6 +116,10 @@ class _Splitter:
         """Why `group` cannot compute `node`, if it cannot."""
         lineage = self.lineage[node]
         factors = any(demand.role != "value" for demand in demands)
+        if isinstance(node.op, Clock):
+            return "the clock that seeds its random numbers is read once"
+        if isinstance(node.op, AlongLines):
+            return "a scan, a scatter or a sort is the last step of its kernel"
         if self.labels[node] is not group.label and not is_free(node):
             return f"the flags keep {group.label or self.labels[node]} in a kernel of its own"
         if isinstance(node.op, View) and node.op.padding is None:
@@ -121,6 +138,8 @@ class _Splitter:
                 return "it depends on weights alone, and is computed once at load"
         if factors and (lineage.heavy or isinstance(node.op, Reduce | Contraction)):
             return "a contraction reads each of its elements many times"
+        if group.along_lines and (lineage.heavy or lineage.reduction or isinstance(node.op, Contraction)):
+            return "a scan, a scatter or a sort reads it, and shares no kernel with a reduction or a contraction"
         if isinstance(node.op, Contraction):
             return self._contraction_refusal(node, group, demands)
         return self._stitch_refusal(node, group, demands) if lineage.reduction else None
@@ -165,7 +184,7 @@ class _Splitter:
         """The demand at which a group could also store `node`: its only one, if that visits each element once."""
         demand, *others = demands
         group, visited = demand.group, _visited_axes(node, demands)
-        if others or visited is None or demand.role != "value":
+        if others or visited is None or demand.role != "value" or group.along_lines:
             return None
         # A store that missed a parallel axis would be repeated for each of its steps.
         rows = self._rows(node, demands) if group.rows is None else group.rows
@@ -249,6 +268,8 @@ class _Splitter:
                 _, left, right = contracted_indices(node, index)
                 factors = Demand(demand.group, left, "left factor"), Demand(demand.group, right, "right factor")
                 return [(o, factor, elements(o) * _PACKINGS) for o, factor in zip(node.inputs, factors, strict=True)]
+            case AlongLines():
+                return [(o, at(demand.group.line_index(o)[1]), elements(o)) for o in node.inputs]
             case Concat(axis):
                 parts = []
                 start: Size = 0

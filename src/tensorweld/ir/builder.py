@@ -9,9 +9,10 @@ import numpy as np
 
 from tensorweld.errors import ModelError, ShapeError, UnsupportedError
 from tensorweld.ir import dtypes
-from tensorweld.ir.dtypes import BOOL, INT64, INTEGERS, NUMBERS, Array, DType, Number
+from tensorweld.ir.dtypes import BOOL, INT64, INTEGERS, NUMBERS, UINT64, Array, DType, Number
 from tensorweld.ir.graph import (
     Call,
+    Clock,
     Concat,
     Constant,
     Contraction,
@@ -25,10 +26,13 @@ from tensorweld.ir.graph import (
     Op,
     Origin,
     Reduce,
+    Scan,
+    Scatter,
+    Sort,
     View,
     coordinates,
 )
-from tensorweld.ir.primitives import ELEMENTWISE, identity
+from tensorweld.ir.primitives import ELEMENTWISE, REDUCTIONS, SCANS, identity
 from tensorweld.ir.shapes import ShapeEnvironment
 from tensorweld.ir.symbolic import Shape, Size, flatten, product, row_major_strides, total, unflatten
 
@@ -46,6 +50,7 @@ class GraphBuilder:
         self.shapes = shapes or ShapeEnvironment()
         self.origin = Origin("", "Graph")
         self._bodies: dict[Hashable, tuple[Graph, bool]] = {}
+        self._nonces = 0
 
     def node(self, op: Op, inputs: Sequence[Node], dtype: DType, shape: Sequence[Size]) -> Node:
         """A node as given; only its shape is checked."""
@@ -94,6 +99,14 @@ class GraphBuilder:
         if isinstance(value, int):
             return self.fill(value, INT64, shape)
         return self.node(Index(value), (), INT64, shape)
+
+    def nonce(self) -> Node:
+        """A uint64 scalar that is new in each call, and unlike every other nonce of this builder.
+
+        A function for `call` is traced once for many uses, so it must take its nonce as an operand.
+        """
+        self._nonces += 1
+        return self.apply("add", self.node(Clock(), (), UINT64, ()), self._nonces << 44)
 
     # Elementwise
 
@@ -257,6 +270,44 @@ class GraphBuilder:
         left = self.broadcast(left, [extents[label] for label in left_labels])
         op = Contraction(tuple(left_labels), tuple(right_labels), tuple(result))
         return self.node(op, [left, right], left.dtype, shape)
+
+    def scan(self, name: str, node: Node, axis: int, *, reverse: bool = False) -> Node:
+        axis = self.axis(axis, node.rank)
+        if node.dtype not in SCANS[name]:
+            raise ModelError(f"{self.origin}: {name} cannot be applied to {node.dtype}; add a cast.")
+        return node if node.shape[axis] == 1 else self.node(Scan(axis, name, reverse), [node], node.dtype, node.shape)
+
+    def scatter(self, name: str | None, base: Node, positions: Node, updates: Node, axis: int) -> Node:
+        """`positions` and `updates` broadcast together, and to the shape of `base` on every axis but `axis`."""
+        axis = self.axis(axis, base.rank)
+        if positions.dtype not in INTEGERS:
+            raise ModelError(f"{self.origin}: indices must be integers; add a cast.")
+        if updates.dtype != base.dtype:
+            raise ModelError(f"{self.origin}: {base.dtype} cannot be updated with {updates.dtype}; add a cast.")
+        if name is not None and base.dtype not in ELEMENTWISE[REDUCTIONS[name]].accepts:
+            raise ModelError(f"{self.origin}: {name} cannot be applied to {base.dtype}; add a cast.")
+        count = self.broadcast_shapes(positions.shape, updates.shape, (1,) * base.rank)[axis]
+        shape = (*base.shape[:axis], count, *base.shape[axis + 1 :])
+        operands = [base, self.broadcast(positions, shape), self.broadcast(updates, shape)]
+        if 0 in shape:
+            return base
+        if 0 in base.shape:
+            raise ShapeError(f"{self.origin}: nothing can be updated in a tensor with no elements.")
+        return self.node(Scatter(axis, name), operands, base.dtype, base.shape)
+
+    def sort(self, node: Node, axis: int, *, descending: bool = False, count: Size | None = None) -> Node:
+        """The positions of the first `count` elements of each line in order, or of all."""
+        axis = self.axis(axis, node.rank)
+        count = node.shape[axis] if count is None else count
+        if not self.shapes.at_least(node.shape[axis], count):
+            raise ShapeError(
+                f"{self.origin}: {self.shapes.hint(count)} elements cannot be taken from axis {axis} "
+                f"of shape {self._show(node.shape)}."
+            )
+        shape = (*node.shape[:axis], count, *node.shape[axis + 1 :])
+        if node.shape[axis] == 1:
+            return self.fill(0, INT64, shape)
+        return self.node(Sort(axis, descending), [node], INT64, shape)
 
     def call(self, name: str, function: Composite, operands: Sequence[Node | None], **attributes: Hashable) -> Any:
         """What `function(self, *operands, **attributes)` gives, kept as one composite op until the expand pass.

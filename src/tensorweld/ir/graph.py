@@ -54,6 +54,11 @@ class Index:
 
 
 @dataclass(frozen=True)
+class Clock:
+    """A uint64 scalar that is read from the processor's clock once in each call, and so never repeats."""
+
+
+@dataclass(frozen=True)
 class Elementwise:
     """A primitive of `primitives.ELEMENTWISE` on operands of the node's own shape."""
 
@@ -107,6 +112,42 @@ class Contraction:
 
 
 @dataclass(frozen=True)
+class AlongLines:
+    """An op that goes through each line along `axis` in order. On every other axis its operands have its own size."""
+
+    axis: int
+
+
+@dataclass(frozen=True)
+class Scan(AlongLines):
+    """Each element joined with all before it, or with `reverse` all after it. `name` is one of `primitives.SCANS`."""
+
+    name: str
+    reverse: bool = False
+
+
+@dataclass(frozen=True)
+class Scatter(AlongLines):
+    """The first operand, with each element of the third put in turn where the second says, in the same line.
+
+    Positions are checked as in `Gather`. An update is joined with what it finds by the reduction `name`, or with None
+    replaces it.
+    """
+
+    name: str | None
+
+
+@dataclass(frozen=True)
+class Sort(AlongLines):
+    """The int64 positions of a line's elements in order, as many of the first as the node has room for.
+
+    Equal elements keep their order, in either direction. NaN is above every number, and the two zeros are equal.
+    """
+
+    descending: bool = False
+
+
+@dataclass(frozen=True)
 class Call:
     """Output `position` of a region applied to the operands: a composite op that is not yet expanded."""
 
@@ -115,8 +156,8 @@ class Call:
     position: int = 0
 
 
-Source: TypeAlias = Input | Constant | Fill | Index
-Op: TypeAlias = Source | Elementwise | View | Concat | Reduce | Gather | Contraction | Call
+Source: TypeAlias = Input | Constant | Fill | Index | Clock
+Op: TypeAlias = Source | Elementwise | View | Concat | Reduce | Gather | Contraction | Scan | Scatter | Sort | Call
 
 
 @dataclass(frozen=True, eq=False, repr=False)

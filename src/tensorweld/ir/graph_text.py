@@ -7,6 +7,7 @@ from typing import assert_never
 
 from tensorweld.ir.graph import (
     Call,
+    Clock,
     Concat,
     Constant,
     Contraction,
@@ -18,6 +19,9 @@ from tensorweld.ir.graph import (
     Input,
     Node,
     Reduce,
+    Scan,
+    Scatter,
+    Sort,
     View,
 )
 
@@ -57,6 +61,8 @@ def _format_op(node: Node, operands: list[str], titles: Mapping[Graph, str]) -> 
             return f"fill {op.text}"
         case Index():
             return f"index {op.value}"
+        case Clock():
+            return "clock"
         case Elementwise():
             return f"{op.name} {_listed(operands)}"
         case View():
@@ -72,6 +78,13 @@ def _format_op(node: Node, operands: list[str], titles: Mapping[Graph, str]) -> 
         case Contraction():
             left, right = f"{operands[0]}[{_listed(op.left)}]", f"{operands[1]}[{_listed(op.right)}]"
             return f"contract {left}, {right} to [{_listed(op.result)}]"
+        case Scan():
+            return f"scan {op.name} {operands[0]} {'backwards ' * op.reverse}along axis {op.axis}"
+        case Scatter():
+            base, positions, updates = operands
+            return f"scatter {op.name or 'replace'} {updates} into {base} at {positions} along axis {op.axis}"
+        case Sort():
+            return f"sort {'descending' if op.descending else 'ascending'} {operands[0]} along axis {op.axis}"
         case Call():
             position = f"[{op.position}]" if len(op.body.outputs) > 1 else ""
             return f"call {titles[op.body]}({_listed(operands)}){position}"

@@ -7,9 +7,10 @@ from typing import TypeAlias, assert_never
 
 from tensorweld.errors import CompileError
 from tensorweld.ir import dtypes
-from tensorweld.ir.dtypes import BOOL, INT64, INTEGERS, NUMBERS
+from tensorweld.ir.dtypes import BOOL, INT64, INTEGERS, NUMBERS, UINT64
 from tensorweld.ir.graph import (
     Call,
+    Clock,
     Concat,
     Constant,
     Contraction,
@@ -21,10 +22,13 @@ from tensorweld.ir.graph import (
     Input,
     Node,
     Reduce,
+    Scan,
+    Scatter,
+    Sort,
     View,
     coordinates,
 )
-from tensorweld.ir.primitives import ELEMENTWISE, REDUCTIONS
+from tensorweld.ir.primitives import ELEMENTWISE, REDUCTIONS, SCANS
 from tensorweld.ir.symbolic import Size, axes_of, nonnegative, total
 
 # Each rule in words, and whether it holds. A later one may rely on the earlier ones.
@@ -53,7 +57,7 @@ def _rules(node: Node, is_parameter: bool) -> Rules:
     yield "no size may be negative", all(extent >= 0 for extent in node.shape if isinstance(extent, int))
     yield "no size may depend on an axis", not any(map(axes_of, node.shape))
     yield "a tensor with no elements must be a fill", 0 not in node.shape or isinstance(op, Input | Fill)
-    if isinstance(op, View | Concat | Reduce | Gather | Contraction):
+    if isinstance(op, View | Concat | Reduce | Gather | Contraction | Scan | Scatter):
         yield "it must have the dtype of its first operand", bool(operands) and operands[0].dtype == node.dtype
     match op:
         case Input() | Fill():
@@ -64,6 +68,11 @@ def _rules(node: Node, is_parameter: bool) -> Rules:
         case Index():
             yield "an index is an int64 with no operands", not operands and node.dtype == INT64
             yield "the index may use only the node's own axes", _uses_own_axes(node, [op.value])
+        case Clock():
+            yield (
+                "the clock is a uint64 scalar with no operands",
+                (operands, node.dtype, node.shape) == ((), UINT64, ()),
+            )
         case Elementwise():
             yield from _elementwise_rules(node, op)
         case View():
@@ -76,6 +85,8 @@ def _rules(node: Node, is_parameter: bool) -> Rules:
             yield from _gather_rules(node, op)
         case Contraction():
             yield from _contraction_rules(node, op)
+        case Scan() | Scatter() | Sort():
+            yield from _line_rules(node, op)
         case Call():
             yield "the body must have that output", 0 <= op.position < len(op.body.outputs)
             wanted = [(other.dtype, other.shape) for other in (*op.body.inputs, op.body.outputs[op.position])]
@@ -138,6 +149,30 @@ def _gather_rules(node: Node, op: Gather) -> Rules:
     yield "the indices must be integers of its own shape", fitting
     places = [place for place in op.index if place is not None]
     yield "the index may use only the node's own axes", _uses_own_axes(node, places)
+
+
+def _line_rules(node: Node, op: Scan | Scatter | Sort) -> Rules:
+    arity = 3 if isinstance(op, Scatter) else 1
+    yield f"it takes {arity} operands", len(node.inputs) == arity
+    yield "the axis must exist", 0 <= op.axis < node.rank
+    outlines = {(each.rank, each.shape[: op.axis], each.shape[op.axis + 1 :]) for each in (node, *node.inputs)}
+    yield "the operands must have its size on every other axis", len(outlines) == 1
+    first = node.inputs[0]
+    if isinstance(op, Sort):
+        yield "it gives int64 positions", node.dtype == INT64
+        too_many = nonnegative(node.shape[op.axis] - first.shape[op.axis] - 1)
+        yield "it cannot give more positions than a line has", not too_many
+        return
+    yield "it must have the shape of its first operand", node.shape == first.shape
+    if isinstance(op, Scan):
+        yield "it is a known scan that accepts the dtype", node.dtype in SCANS.get(op.name, ())
+        return
+    _, positions, updates = node.inputs
+    yield "each update needs an integer position", positions.dtype in INTEGERS and positions.shape == updates.shape
+    yield "the updates must have its dtype", updates.dtype == node.dtype
+    if op.name is not None:
+        known = op.name in REDUCTIONS and node.dtype in ELEMENTWISE[REDUCTIONS[op.name]].accepts
+        yield "it joins by a known reduction that accepts the dtype", known
 
 
 def _contraction_rules(node: Node, op: Contraction) -> Rules:

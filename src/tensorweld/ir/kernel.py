@@ -80,6 +80,10 @@ class Kernel:
     def rewritten(self, rewriter: Rewriter) -> Kernel:
         return Kernel(rewriter.axes(self.axes), tuple(store.rewritten(rewriter) for store in self.stores))
 
+    def assignment(self, store: Store) -> str:
+        """What is printed between the place of a store and its value."""
+        return "="
+
 
 def _loops_text(axes: Iterable[Axis]) -> str:
     return ", ".join(f"{axis} < {axis.extent}" for axis in axes)
@@ -96,7 +100,8 @@ def format_kernel(kernel: Kernel) -> str:
         )
     for store in kernel.stores:
         inner = f" for {_loops_text(store.inner)}" if store.inner else ""
-        lines.append(f"  {store.buffer.name}[{store.offset}] = %{store.value.digest[:4]}{inner}")
+        place = f"{store.buffer.name}[{store.offset}]"
+        lines.append(f"  {place} {kernel.assignment(store)} %{store.value.digest[:4]}{inner}")
     return "\n".join([*lines, ""])
 
 

@@ -69,9 +69,12 @@ ELEMENTWISE = {
 # Each reduction, and the elementwise primitive that joins two of its partial results.
 REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
+# Each scan, and the dtypes that it takes. Floats run in float64, and each result is rounded once.
+SCANS = {name: ELEMENTWISE[joiner].accepts for name, joiner in REDUCTIONS.items()} | {"log_sum_exp": FLOATS}
+
 
 def identity(reduction: str, dtype: DType) -> Number:
-    """What a reduction of no elements gives."""
-    if reduction in ("max", "min"):
-        return dtypes.lowest(dtype) if reduction == "max" else dtypes.highest(dtype)
+    """What a reduction or a scan of no elements gives."""
+    if reduction in ("max", "min", "log_sum_exp"):
+        return dtypes.highest(dtype) if reduction == "min" else dtypes.lowest(dtype)
     return dtypes.rounded(reduction == "prod", dtype)

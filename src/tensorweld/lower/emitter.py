@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Self
 
@@ -83,6 +83,8 @@ class Emitter(IndexEmitter):
                 return self.lanes(scalar.sizes[0]).convert(INT64)
             case Apply(name="cast", operands=(IndexValue(sizes=(size,)),)) if scalar.dtype == INT32:
                 return self.lanes(size).convert(INT32)
+            case Apply(name="clock"):
+                return self.builder.emit("clock", [], Type(held), motion="fixed")
             case Load():
                 return from_storage(self._load(scalar), scalar.dtype)
             case Choose():
@@ -176,11 +178,27 @@ class Emitter(IndexEmitter):
     def _gather(self, pointer: Value, offset: Size, dtype: DType) -> Value:
         return self.builder.load(self._addresses(pointer, offset, dtype), Type(dtype, self.width), self.mask)
 
+    def overwritten(self, store: Store) -> Value:
+        """What the kernel has so far left at the place of a store."""
+        pointer, dtype = self.frame.pointers[store.buffer], storage_type(store.buffer.dtype)
+        if self.vector is None or lane_stride(store.offset, self.vector) == 1:
+            found = self.builder.load(self.address(pointer, store.offset, dtype), Type(dtype, self.width), self.mask)
+        else:
+            found = self._gather(pointer, store.offset, dtype)
+        return from_storage(found, store.buffer.dtype)
+
+    def store_instead(self, store: Store, value: Value) -> None:
+        """Write `value` in the place of the store's own."""
+        self._write({store: to_storage(value, store.buffer.dtype)}, streaming=False)
+
     def store_all(self, stores: Sequence[Store], *, streaming: bool = False) -> None:
-        """Stores that fill each other's gaps, as those of an unrolled short axis do, become one."""
         values = {store: to_storage(self.value(store.value), store.buffer.dtype) for store in stores}
+        self._write(values, streaming=streaming)
+
+    def _write(self, values: Mapping[Store, Value], *, streaming: bool) -> None:
+        """Stores that fill each other's gaps, as those of an unrolled short axis do, become one."""
         neighbours: dict[tuple[str, Size], list[Store]] = defaultdict(list)
-        for store in stores:
+        for store in values:
             neighbours[store.buffer.name, store.offset - constant_term(store.offset)].append(store)
         for group in neighbours.values():
             group.sort(key=lambda store: constant_term(store.offset))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from tensorweld.ir.dtypes import FLOAT32, compute_type
 from tensorweld.ir.kernel import Kernel, Store
@@ -40,14 +41,20 @@ def task_grid(schedule: NestSchedule) -> list[Size]:
     return [ceil_div(axis.extent, block) for axis, block in zip(schedule.outer.order, schedule.blocks, strict=True)]
 
 
-def lower_nest(name: str, kernel: Kernel, schedule: NestSchedule, target: Target) -> Lowered:
-    frame = Frame(name, kernel, target)
-    emitter, stages = Emitter(frame), stages_of(kernel)
-    with frame.tasks([emitter.index(count) for count in task_grid(schedule)]) as task:
-        spans = {
+@contextmanager
+def tasks(emitter: Emitter, schedule: NestSchedule) -> Iterator[dict[Axis, Span]]:
+    """Loop over this call's tasks, each of which is a span of every outer axis."""
+    with emitter.frame.tasks([emitter.index(count) for count in task_grid(schedule)]) as task:
+        yield {
             axis: whole(emitter, axis).block(number * block, block)
             for axis, block, number in zip(schedule.outer.order, schedule.blocks, task, strict=True)
         }
+
+
+def lower_nest(name: str, kernel: Kernel, schedule: NestSchedule, target: Target) -> Lowered:
+    frame = Frame(name, kernel, target)
+    emitter, stages = Emitter(frame), stages_of(kernel)
+    with tasks(emitter, schedule) as spans:
         if not stages:
             emit_map(emitter, kernel.stores, schedule.outer, spans, streaming=schedule.streaming)
         else:
@@ -109,14 +116,14 @@ def _emit_row_group(group: Emitter, rows: Span, steps: Sequence[_Step], schedule
         needed = [scalar for scalar in row_values(stage) if axis in scalar.axes]
         if places := for_each_row(Traversal(()), [scalar for scalar in needed if scalar not in group.staged]):
             for body in vectors(group, across_rows, rows, list(places), once=True):
-                _keep(body, places)
+                keep(body, places)
         group.staged = group.staged | places
         places, results = for_each_row(traversal, values), for_each_row(Traversal(()), stage.reductions)
         for row in points(group, [axis], {axis: rows}):
             for scalar in needed:
                 row.value(scalar)
             emit_stage(row, stage, traversal, places, ahead, streaming=schedule.streaming)
-            _keep(row, results)
+            keep(row, results)
         group.staged = group.staged | places | results
 
 
@@ -140,7 +147,8 @@ def _reserve_rows(
     return places
 
 
-def _keep(body: Emitter, places: Places) -> None:
+def keep(body: Emitter, places: Places) -> None:
+    """Leave each value in its place, as a whole vector."""
     for scalar, (pointer, offset) in places.items():
         value = body.value(scalar).spread(body.width)
         body.builder.store(body.address(pointer, offset, value.dtype), value)
@@ -169,7 +177,7 @@ def emit_stage(
                 else points(line, [last], {last: block})
             )
             for body in bodies:
-                _keep(body, kept)
+                keep(body, kept)
                 for load in ahead:
                     body.prefetch(load)
                 for accumulator in accumulators:

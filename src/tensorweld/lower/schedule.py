@@ -48,3 +48,16 @@ class NestSchedule:
         if not self.stages:
             return "transposed map" if self.outer.transposed else "map"
         return "row reduction" if self.outer.vector is None else "column reduction"
+
+
+@dataclass(frozen=True)
+class LineSchedule(NestSchedule):
+    """For scans, scatters and sorts. A task takes whole lines, and `stages` has the loop along a line of each store.
+
+    If `outer` has a vector axis, each lane is a line. If a stage has one, its operands are computed a vector at a time,
+    ahead of the steps that use them.
+    """
+
+    @property
+    def family(self) -> str:
+        return "line by line" if self.outer.vector is None else "lines in lanes"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, assert_never
@@ -10,11 +11,12 @@ from typing import Any, assert_never
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tensorweld.errors import BadIndexError, CompileError, InputTypeError, ShapeError
+from tensorweld.errors import BadIndexError, CompileError, InputTypeError, ShapeError, UnsupportedError
 from tensorweld.ir import dtypes
 from tensorweld.ir.dtypes import FLOAT64, FLOATS, INTEGERS, Array, DType
 from tensorweld.ir.graph import (
     Call,
+    Clock,
     Concat,
     Constant,
     Contraction,
@@ -26,6 +28,9 @@ from tensorweld.ir.graph import (
     Input,
     Node,
     Reduce,
+    Scan,
+    Scatter,
+    Sort,
     View,
     coordinates,
     is_reshape,
@@ -60,6 +65,10 @@ def interpret(graph: Graph, inputs: Sequence[Array], *, widen: bool = False) -> 
 
 def evaluate_node(node: Node, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
     """The value of one node that is no input. It may be read-only and share memory with an operand."""
+    if isinstance(node.op, Clock):
+        raise UnsupportedError(
+            f"{node.origin}: its random numbers decide a shape or an axis; give it a seed attribute."
+        )
     return _evaluate(node, operands, sizes, widen=False)
 
 
@@ -104,6 +113,8 @@ def _compute(node: Node, operands: Sequence[Array], sizes: Mapping[Symbol, int],
             return np.array(op.value, node.dtype)
         case Index():
             return _value(op.value, _grid(node, sizes))
+        case Clock():
+            return time.perf_counter_ns()
         case Elementwise(name="cast"):
             return _cast(_computable(operands[0]), node.dtype)
         case Elementwise():
@@ -122,6 +133,12 @@ def _compute(node: Node, operands: Sequence[Array], sizes: Mapping[Symbol, int],
             names = {label: place for place, label in enumerate(dict.fromkeys(op.left + op.right))}
             left, right, result = ([names[label] for label in part] for part in (op.left, op.right, op.result))
             return np.einsum(_computable(operands[0]), left, _computable(operands[1]), right, result, optimize=True)
+        case Scan():
+            return _scan(op, operands[0])
+        case Scatter():
+            return _scatter(node, op, *operands)
+        case Sort():
+            return _sort(op, _computable(operands[0])).take(np.arange(_shape(node, sizes)[op.axis]), op.axis)
         case Call():
             return _run(op.body.inputs, operands, [op.body.outputs[op.position]], sizes, widen)[0]
         case _:
@@ -202,10 +219,43 @@ def _gather(node: Node, op: Gather, operands: Sequence[Array], sizes: Mapping[Sy
     table, lookups, grid = operands[0], iter(operands[1:]), _grid(node, sizes)
     places = [next(lookups) if place is None else np.asarray(_value(place, grid)) for place in op.index]
     for place, extent in zip(places, table.shape, strict=True):
-        for extreme in (int(place.min()), int(place.max())):
-            if not -extent <= extreme < extent:
-                raise BadIndexError(f"{node.origin}: index {extreme} is out of range for an axis of size {extent}.")
+        _check_indices(node, place, extent)
     return table[tuple(places)]
+
+
+def _check_indices(node: Node, indices: Array, extent: int) -> None:
+    for extreme in (int(indices.min()), int(indices.max())):
+        if not -extent <= extreme < extent:
+            raise BadIndexError(f"{node.origin}: index {extreme} is out of range for an axis of size {extent}.")
+
+
+# Along lines
+
+
+def _scan(op: Scan, source: Array) -> Any:
+    joiner = np.logaddexp if op.name == "log_sum_exp" else _ELEMENTWISE[REDUCTIONS[op.name]]
+    flipped, wide = (op.axis,) * op.reverse, source.astype(_held_type(source.dtype, widen=True))
+    return np.flip(joiner.accumulate(np.flip(wide, flipped), op.axis, wide.dtype), flipped)
+
+
+def _scatter(node: Node, op: Scatter, base: Array, positions: Array, updates: Array) -> Any:
+    _check_indices(node, positions, base.shape[op.axis])
+    index: list[Array] = list(np.indices(updates.shape, np.int64, sparse=True))
+    steps, index[op.axis] = index[op.axis], positions.astype(np.int64)
+    if op.name is not None:
+        result = base.copy()
+        _ELEMENTWISE[REDUCTIONS[op.name]].at(result, tuple(index), updates)
+        return result
+    # NumPy does not promise that the last of several assignments to one element wins.
+    last = np.full(base.shape, -1)
+    np.maximum.at(last, tuple(index), np.broadcast_to(steps, updates.shape))
+    return np.where(last < 0, base, np.take_along_axis(updates, last, op.axis))
+
+
+def _sort(op: Sort, keys: Array) -> Any:
+    if not op.descending:
+        return np.argsort(keys, op.axis, kind="stable")
+    return keys.shape[op.axis] - 1 - np.flip(np.argsort(np.flip(keys, op.axis), op.axis, kind="stable"), op.axis)
 
 
 # Elementwise primitives

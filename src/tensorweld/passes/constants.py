@@ -11,7 +11,19 @@ from tensorweld.errors import BadIndexError
 from tensorweld.flags import Flags
 from tensorweld.ir.builder import GraphBuilder, constant_value
 from tensorweld.ir.dtypes import FLOAT32, FLOATS, HALVES, Array
-from tensorweld.ir.graph import Concat, Constant, Contraction, Elementwise, Fill, Gather, Graph, Node, Reduce, View
+from tensorweld.ir.graph import (
+    Concat,
+    Constant,
+    Contraction,
+    Elementwise,
+    Fill,
+    Gather,
+    Graph,
+    Node,
+    Reduce,
+    Scan,
+    View,
+)
 from tensorweld.ir.symbolic import symbols_of
 from tensorweld.ops.interpreter import evaluate_node
 from tensorweld.passes.rewrite import rewrite
@@ -77,7 +89,7 @@ def _evaluate(node: Node, operands: Sequence[Array]) -> Array | None:
     """The node's value, or None unless a kernel would be sure to get the same."""
     op = node.op
     if node.dtype in FLOATS:
-        if isinstance(op, Contraction) or (isinstance(op, Reduce) and op.name in ("sum", "prod")):
+        if isinstance(op, Contraction | Scan) or (isinstance(op, Reduce) and op.name in ("sum", "prod")):
             return None
         if isinstance(op, Elementwise) and op.name in _APPROXIMATED:
             return None

@@ -5,13 +5,28 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from tensorweld.flags import Flags, warn_of_unknown_names
-from tensorweld.ir.graph import Call, Concat, Contraction, Elementwise, Gather, Graph, Node, Reduce, View
+from tensorweld.ir.graph import (
+    Call,
+    Concat,
+    Contraction,
+    Elementwise,
+    Gather,
+    Graph,
+    Node,
+    Reduce,
+    Scan,
+    Scatter,
+    Sort,
+    View,
+)
 from tensorweld.ir.primitives import ELEMENTWISE, REDUCTIONS
 from tensorweld.passes.views import is_broadcast
 
 _EXPAND_LISTS = ("enable_expand_ops", "disable_expand_ops", "enable_expand_ops_only")
 _CLUSTER_LISTS = ("enable_cluster_ops", "disable_cluster_ops", "enable_cluster_ops_only")
-_KINDS = {View: "view", Concat: "concat", Gather: "gather", Contraction: "contraction"}
+_KINDS: dict[type, str] = {
+    kind: kind.__name__.lower() for kind in (View, Concat, Gather, Contraction, Scan, Scatter, Sort)
+}
 _PRIMITIVE_NAMES = frozenset({*ELEMENTWISE, *(f"reduce_{name}" for name in REDUCTIONS), *_KINDS.values()})
 
 

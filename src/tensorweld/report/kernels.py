@@ -65,6 +65,8 @@ def _fusion_type(fused: FusedKernel) -> FusionType:
     kernel = fused.kernel
     if isinstance(kernel, Chain):
         return "attention"
+    if fused.group.along_lines:
+        return "opaque"
     heavy = fused.group.contraction or next(
         (n for n in fused.group.members if isinstance(n.op, Reduce)), fused.group.root
     )

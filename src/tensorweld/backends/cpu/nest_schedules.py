@@ -10,11 +10,12 @@ from tensorweld.backends.cpu.knobs import Knobs
 from tensorweld.backends.cpu.traversals import Body
 from tensorweld.ir.dtypes import FLOAT32
 from tensorweld.ir.kernel import Kernel
+from tensorweld.ir.lines import LineKernel, evaluated_by
 from tensorweld.ir.shapes import ShapeEnvironment
 from tensorweld.ir.symbolic import Axis, Size, product, round_up
 from tensorweld.ir.target import Target
 from tensorweld.lower.emitter import SHUFFLED_STRIDE, lane_stride
-from tensorweld.lower.schedule import NestSchedule, Traversal
+from tensorweld.lower.schedule import LineSchedule, NestSchedule, Traversal
 from tensorweld.lower.stages import operations, stages_of
 from tensorweld.lower.unroll import unroll_inner, unroll_outer
 
@@ -24,6 +25,11 @@ _LARGEST_WINDOW = 49
 # Cycles.
 _JOINING_LANES = 12
 _TASK = 4000
+_STEP_IN_ORDER = 3
+_THROUGH_SCRATCH = 1.5
+_MERGING_STEP = 8
+# Lines in lanes go in strips of so many steps of the vector loop, since memory is slow to give narrower ones.
+_STRIP = 4
 # Rows this short go in groups, because each would spend most of its time waiting for its own results.
 _SHORT_ROW_VECTORS = 32
 _LONGEST_KEPT_ROW = 1 << 16
@@ -62,8 +68,7 @@ def schedule_nest(
     grouped = has_rows and _either(knobs.group_rows, row_elements <= _SHORT_ROW_VECTORS * lanes)
     row_group = lanes if grouped and shapes.hint(best.outer.order[-1].extent) >= 4 else 1
     kernel = best.kernel
-    elements = product(axis.extent for axis in kernel.axes) * row
-    work = elements * max(1, round(64 * best.cycles / max(shapes.hint(elements), 1))) // 64
+    work = _work(product(axis.extent for axis in kernel.axes) * row, best.cycles, shapes)
     traffic = sum(shapes.hint(buffer.size) * buffer.dtype.itemsize for buffer in kernel.buffers)
     schedule = NestSchedule(
         best.outer,
@@ -75,6 +80,47 @@ def schedule_nest(
         prefetch=has_rows and _either(knobs.prefetch, traffic > _PREFETCHED_BYTES),
     )
     return kernel, schedule, work
+
+
+def schedule_lines(
+    kernel: LineKernel, shapes: ShapeEnvironment, target: Target, knobs: Knobs
+) -> tuple[LineSchedule, Size]:
+    """The schedule, and the kernel's cycles. Lines that lie side by side in the result go in lanes."""
+    lines = shapes.hint(product(axis.extent for axis in kernel.axes))
+    outer, stages, each, strip = Traversal(kernel.axes), [], 0.0, 1
+    if kernel.method == "sort":
+        (ranking,), kept = kernel.reductions, shapes.hint(kernel.stores[0].inner[0].extent)
+        body, (step,) = Body(ranking.operands, (), shapes, target), ranking.over
+        stages.append(Traversal((step,), body.lanes))
+        each = shapes.hint(step.extent) * (body.step_cycles(step, body.lanes) + _STEP_IN_ORDER) / body.lanes
+        each += _MERGING_STEP * min(4 * kept, shapes.hint(step.extent)) * kept.bit_length()
+    elif kernel.axes and lane_stride(kernel.stores[0].offset, across := kernel.axes[-1]) == 1:
+        bodies = [Body(evaluated_by(store), [store], shapes, target) for store in kernel.stores]
+        outer = bodies[-1].vectorised(kernel.axes, across)
+        outer = replace(outer, unroll=knobs.unroll or min(outer.unroll, 2))
+        strip = _STRIP if lines >= 4 * _STRIP * outer.lanes * outer.unroll else 1
+        for store, body in zip(kernel.stores, bodies, strict=True):
+            stages.append(Traversal(store.inner))
+            cycles = body.step_cycles(across, outer.lanes) + _STEP_IN_ORDER
+            each += shapes.hint(store.inner[0].extent) * cycles / min(outer.lanes, max(shapes.hint(across.extent), 1))
+    else:
+        for store in kernel.stores:
+            body, (step,) = Body(evaluated_by(store), (), shapes, target), store.inner
+            in_order = store is kernel.stores[-1]
+            plain = body.step_cycles(None, 1)
+            ahead = body.step_cycles(step, body.lanes) / body.lanes + _THROUGH_SCRATCH * in_order
+            way = body.vectorised([step], step) if ahead < plain else Traversal((step,))
+            stages.append(replace(way, unroll=knobs.unroll) if way.vector and knobs.unroll else way)
+            each += shapes.hint(step.extent) * (min(plain, ahead) + _STEP_IN_ORDER * in_order)
+    option = _Option(lines * (each + _JOINING_LANES), kernel, outer)
+    elements = product(axis.extent for axis in kernel.axes) * _row(kernel, shapes)
+    blocks = _blocks(option, shapes, strip, knobs.task_cycles or _TASK)
+    return LineSchedule(outer, blocks, tuple(stages)), _work(elements, option.cycles, shapes)
+
+
+def _work(elements: Size, cycles: float, shapes: ShapeEnvironment) -> Size:
+    """The cycles at any size, from those at the likely one."""
+    return elements * max(1, round(64 * cycles / max(shapes.hint(elements), 1))) // 64
 
 
 def _either(tuned: bool | None, usual: bool) -> bool:

@@ -8,17 +8,19 @@ from dataclasses import dataclass
 from tensorweld.backends.cpu.chains import ROWS, Callee, ChainSchedule, lower_chain, schedule_chain
 from tensorweld.backends.cpu.knobs import QUICK_TO_COMPILE, UNTUNED, Knobs
 from tensorweld.backends.cpu.microkernel import Tile
-from tensorweld.backends.cpu.nest_schedules import schedule_nest
+from tensorweld.backends.cpu.nest_schedules import schedule_lines, schedule_nest
 from tensorweld.backends.cpu.packing import pack_panels, pack_strided
 from tensorweld.backends.cpu.product_schedules import ProductSchedule, find_product, schedule_product
 from tensorweld.backends.cpu.products import lower_product
 from tensorweld.ir.axes import canonical
 from tensorweld.ir.chain import Chain
 from tensorweld.ir.kernel import Kernel
+from tensorweld.ir.lines import LineKernel
 from tensorweld.ir.shapes import ShapeEnvironment
 from tensorweld.ir.symbolic import Size, product, substitute, total
 from tensorweld.ir.target import Target
 from tensorweld.lower.frame import Lowered
+from tensorweld.lower.lines import lower_lines
 from tensorweld.lower.nest import lower_nest, task_grid
 from tensorweld.lower.schedule import NestSchedule
 
@@ -57,6 +59,9 @@ def schedule(
         return Scheduled(
             kernel, blocks, tasks, tasks * substitute(each, {ROWS: blocks.rows_in_block(kernel)}), members=members
         )
+    if isinstance(kernel, LineKernel):
+        lines, work = schedule_lines(kernel, shapes, target, knobs)
+        return Scheduled(kernel, lines, product(task_grid(lines)), work)
     if found := find_product(kernel, shapes, target):
         chosen, work = schedule_product(kernel, found, shapes, target, knobs)
         if chosen.pack_right is None:
@@ -81,4 +86,6 @@ def lower(
         return lower_chain(name, kernel, chosen, members, target)
     if isinstance(chosen, ProductSchedule):
         return lower_product(name, kernel, chosen, target, tile_names)
+    if isinstance(kernel, LineKernel):
+        return lower_lines(name, kernel, chosen, target)
     return lower_nest(name, kernel, chosen, target)

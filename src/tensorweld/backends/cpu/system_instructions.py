@@ -36,6 +36,9 @@ class SystemPrinter(FunctionPrinter):
         pair = self.assign(f"cmpxchg {', '.join(map(self.typed, value.operands))} acq_rel acquire, align 8")
         return self.assign(f"extractvalue {{i64, i1}} {pair}, 1")
 
+    def print_clock(self, _: Instruction) -> str:
+        return self.call("llvm.readcyclecounter", "i64", [])
+
     def print_fence(self, _: Instruction) -> str:
         return self.line("fence seq_cst")
 

@@ -1,0 +1,121 @@
+"""Lowers a kernel that runs along lines. A task has whole lines to itself, so no result depends on the threads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorweld.ir.dtypes import FLOAT64, FLOATS, compute_type
+from tensorweld.ir.kernel import Store
+from tensorweld.ir.lines import LineKernel, evaluated_by
+from tensorweld.ir.loop import Type
+from tensorweld.ir.loop_builder import Value
+from tensorweld.ir.primitives import REDUCTIONS, identity
+from tensorweld.ir.target import Target
+from tensorweld.lower import elementwise
+from tensorweld.lower.conversions import cast
+from tensorweld.lower.emitter import Emitter
+from tensorweld.lower.frame import Frame, Lowered
+from tensorweld.lower.loops import Span, points, traverse, vectors, whole
+from tensorweld.lower.nest import Places, keep, tasks
+from tensorweld.lower.schedule import NestSchedule, Traversal
+from tensorweld.lower.sorting import emit_sort
+
+# So many steps have their operands computed ahead, on the stack.
+_STEPS_AHEAD = 256
+
+
+def lower_lines(name: str, kernel: LineKernel, schedule: NestSchedule, target: Target) -> Lowered:
+    frame = Frame(name, kernel, target)
+    top, outer = Emitter(frame), schedule.outer
+    with tasks(top, schedule) as spans:
+        for place in points(top, [axis for axis in outer.order if axis != outer.vector], spans):
+            lines = _Lines(place, outer, spans[outer.vector] if outer.vector else None)
+            if kernel.method == "sort":
+                emit_sort(place, kernel.stores[0], schedule.stages[0])
+            elif kernel.method == "scan":
+                _emit_scan(lines, kernel, schedule)
+            else:
+                _emit_scatter(lines, kernel, schedule)
+    return frame.finish()
+
+
+@dataclass(frozen=True)
+class _Lines:
+    """The lines that advance together: those in `span` of the vector axis of `outer`, or without one a single line."""
+
+    emitter: Emitter
+    outer: Traversal
+    span: Span | None
+
+    def each(self, emitter: Emitter) -> Iterator[Emitter]:
+        """Every line, once. Only the last vector has idle lanes."""
+        if self.span is None:
+            yield emitter
+        else:
+            yield from vectors(emitter, self.outer, self.span, (), once=True)
+
+    def steps(self, store: Store, traversal: Traversal) -> Iterator[Emitter]:
+        """The steps of a store in order, each for every line."""
+        emitter, builder, (step,) = self.emitter, self.emitter.builder, store.inner
+        if traversal.vector is None:
+            for at_step in points(emitter, [step], {}):
+                yield from self.each(at_step)
+            return
+        room = _STEPS_AHEAD + traversal.lanes * traversal.unroll
+        varying = [root for root in evaluated_by(store) if step in root.axes]
+        for block in whole(emitter, step).blocks(_STEPS_AHEAD):
+            places: Places = {}
+            for root in varying:
+                held = compute_type(root.dtype)
+                places[root] = builder.offset(builder.stack(room * held.itemsize), 0 - block.start, held), step
+            for body in vectors(emitter, traversal, block, varying, once=True):
+                keep(body, places)
+            prepared = emitter.nested()
+            prepared.staged = places
+            yield from points(prepared, [step], {step: block})
+
+
+def _emit_scan(lines: _Lines, kernel: LineKernel, schedule: NestSchedule) -> None:
+    (store,), name, across = kernel.stores, kernel.joiner, lines.outer.vector
+    assert name is not None
+    builder, frame, dtype = lines.emitter.builder, lines.emitter.frame, store.buffer.dtype
+    held = FLOAT64 if dtype in FLOATS else dtype
+    if lines.span is None:
+        # LLVM keeps this one in a register.
+        totals = builder.stack(held.itemsize)
+    else:
+        start = frame.reserve((schedule.blocks[-1] + lines.outer.lanes * lines.outer.unroll) * held.itemsize)
+        totals = builder.offset(builder.offset(frame.scratch, lines.emitter.index(start)), 0 - lines.span.start, held)
+    # Adding to -0.0 changes no number, not even -0.0.
+    nothing = -0.0 if name == "sum" and held == FLOAT64 else identity(name, held)
+    for body in lines.each(lines.emitter):
+        builder.store(body.address(totals, across or 0, held), builder.constant(nothing, held, body.width))
+    for body in lines.steps(store, schedule.stages[0]):
+        address, value = body.address(totals, across or 0, held), body.value(store.value).convert(held)
+        total = _join(name, builder.load(address, Type(held, body.width)), value.spread(body.width))
+        builder.store(address, total)
+        body.store_instead(store, cast(total, dtype))
+
+
+def _emit_scatter(lines: _Lines, kernel: LineKernel, schedule: NestSchedule) -> None:
+    (base, update), (copying, updating) = kernel.stores, schedule.stages
+    # The order of the copy's steps does not matter.
+    for body in traverse(lines.emitter, copying, {}, [base.value]) if copying.vector else lines.steps(base, copying):
+        body.store_all([base])
+    for body in lines.steps(update, updating):
+        value = body.value(update.value).spread(body.width)
+        if kernel.joiner is not None:
+            value = _join(kernel.joiner, body.overwritten(update), value)
+        body.store_instead(update, value)
+
+
+def _join(name: str, left: Value, right: Value) -> Value:
+    def apply(primitive: str, *operands: Value) -> Value:
+        return elementwise.apply(primitive, operands, left.dtype, left.dtype)
+
+    if name != "log_sum_exp":
+        return apply(REDUCTIONS[name], left, right)
+    # The difference of two equal infinities would be NaN.
+    distance = left.builder.select(left.equal(right), 0.0, abs(left - right))
+    return apply("max", left, right) + apply("log1p", apply("exp", -distance))
