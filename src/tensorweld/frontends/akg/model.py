@@ -1,0 +1,204 @@
+"""Reads a composite description, checks its structure, and imports its ops through their adapters."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import xxhash
+
+from tensorweld.errors import Error, InputTypeError, ModelError, ShapeError, UnsupportedError
+from tensorweld.frontends.adapters import Adapter
+from tensorweld.frontends.akg.description import Declared, Operation, parse
+from tensorweld.frontends.akg.rows import ASSIGNMENTS, REGISTRY, RESULT
+from tensorweld.frontends.values import KnownValues
+from tensorweld.ir.builder import GraphBuilder
+from tensorweld.ir.dtypes import Array
+from tensorweld.ir.graph import Graph, Node, Origin
+from tensorweld.ir.plan import TensorType
+
+
+def read_info(path: str | os.PathLike[str]) -> AkgModel:
+    name = os.fsdecode(path)
+    if os.path.isdir(name):
+        raise ModelError(f"{name}: this is a directory; give the path of an .info file.")
+    if not os.path.isfile(name):
+        raise ModelError(f"{name}: there is no such file; check the path.")
+    try:
+        with open(name, "rb") as file:
+            data = file.read()
+    except OSError as error:
+        raise ModelError(f"{name}: the file cannot be read: {error.strerror}.") from error
+    return AkgModel(name, data)
+
+
+class AkgModel:
+    """A checked kernel. `name` is what errors call it.
+
+    Its graph writes into no input. It gives the `outputs`, then those new values of inputs that are not among them;
+    `assigned` leads from an input's position to that of its new value, and `assign` stores them.
+    """
+
+    def __init__(self, name: str, data: bytes) -> None:
+        self.name = name
+        self._digest = xxhash.xxh3_128_hexdigest(b"akg" + data)
+        with self._named_errors():
+            self._description = description = parse(data)
+            self._adapters = _adapters(description.operations)
+            defined = self._defined_tensors()
+        self.inputs = tuple(TensorType(each.name, each.dtype, each.shape) for each in description.inputs)
+        self.output_names = tuple(each.name for each in description.outputs)
+        self.outputs = tuple(TensorType(key, defined[key].dtype, defined[key].shape) for key in self.output_names)
+        positions = {tensor.name: position for position, tensor in enumerate(self.inputs)}
+        # Of several assignments to one input, the last counts.
+        new_values = {
+            positions[target.name]: self._new_value(operation, defined[target.name])
+            for operation in description.operations
+            if operation.op in ASSIGNMENTS
+            for target in operation.inputs[:1]
+            if target.value is None and target.name in positions
+        }
+        self._results = (*self.output_names, *(key for key in new_values.values() if key not in self.output_names))
+        self.assigned = {position: self._results.index(key) for position, key in new_values.items()}
+
+    @property
+    def readers(self) -> dict[str, Callable[[], Array]]:
+        """A kernel has no weights: MindSpore passes those as inputs."""
+        return {}
+
+    def digest(self) -> str:
+        """A hash of all that decides its graph."""
+        return self._digest
+
+    def to_graph(self, builder: GraphBuilder, inputs: Sequence[TensorType], values: Mapping[str, Array]) -> Graph:
+        """The graph for inputs of those types.
+
+        Raises `ValueNeeded` if the value of an input decides a shape or axes, and `values` lacks it.
+        """
+        known = KnownValues(builder, values)
+        nodes: dict[str, Node] = {}
+        with self._named_errors():
+            for tensor in inputs:
+                builder.origin = Origin(tensor.name, "Input")
+                nodes[tensor.name] = builder.input(tensor.name, tensor.dtype, tensor.shape)
+            for operation, adapter in zip(self._description.operations, self._adapters, strict=True):
+                builder.origin = _origin(operation)
+                operands = [_operand(builder, tensor, nodes) for tensor in operation.inputs]
+                result, *stored = _apply(known, adapter, operation, operands)
+                nodes[operation.outputs[0].name] = _as_declared(builder, result, operation)
+                nodes.update((_stored_name(operation), node) for node in stored)
+        parameters = tuple(nodes[tensor.name] for tensor in inputs)
+        return Graph(parameters, tuple(nodes[name] for name in self._results), self._results)
+
+    def assign(self, arguments: Sequence[object], results: Sequence[Array]) -> tuple[Array, ...]:
+        """Write the graph's `results` into all the caller's arguments that take one, or none. Gives the outputs."""
+        writes = []
+        for position, source in self.assigned.items():
+            target = arguments[position]
+            if not isinstance(target, np.ndarray) or not target.flags.writeable:
+                found = "read-only" if isinstance(target, np.ndarray) else f"a {type(target).__name__}"
+                raise InputTypeError(
+                    f"Input {self.inputs[position].name!r} of {self.name} is {found}, but the kernel assigns to it; "
+                    "pass a writable NumPy array."
+                )
+            writes.append((target, results[source]))
+        for target, result in writes:
+            np.copyto(target, result)
+        return tuple(results[: len(self.outputs)])
+
+    @contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except ShapeError as error:
+            # The file gives every size, so no call can mend it.
+            raise ModelError(f"{self.name}: {error}") from error
+        except Error as error:
+            error.args = (f"{self.name}: {error}",)
+            raise
+
+    def _defined_tensors(self) -> dict[str, Declared]:
+        """Each tensor as its definition declares it. Those who read it may spell its shape otherwise."""
+        defined: dict[str, Declared] = {}
+
+        def define(tensors: Sequence[Declared]) -> None:
+            for tensor in tensors:
+                if tensor.name in defined:
+                    raise ModelError(f"the name {tensor.name!r} is defined more than once.")
+                defined[tensor.name] = tensor
+
+        def read(tensors: Sequence[Declared], reader: object) -> None:
+            if dangling := [tensor.name for tensor in tensors if tensor.name not in defined]:
+                raise ModelError(f"{reader} reads {dangling}, which no input or earlier op gives.")
+
+        define(self._description.inputs)
+        for operation in self._description.operations:
+            if len(operation.outputs) > 1:
+                raise ModelError(f"{_origin(operation)}: it has {len(operation.outputs)} outputs, but gives one.")
+            read([tensor for tensor in operation.inputs if tensor.value is None], _origin(operation))
+            define(operation.outputs)
+        read(self._description.outputs, "the list of outputs")
+        return defined
+
+    def _new_value(self, assignment: Operation, target: Declared) -> str:
+        """The name of what it stores. As a rule that is an output already, which saves storing it twice."""
+        (output,), sources = assignment.outputs, assignment.inputs[1:]
+        is_result = len({tensor.name for tensor in sources}) == 1 and all(tensor.value is None for tensor in sources)
+        fits = (output.dtype, output.shape) == (target.dtype, target.shape)
+        return output.name if is_result and fits and output.name in self.output_names else _stored_name(assignment)
+
+
+def _origin(operation: Operation) -> Origin:
+    return Origin(operation.outputs[0].name, operation.op)
+
+
+def _stored_name(assignment: Operation) -> str:
+    # No name in a file holds a tab.
+    return f"{assignment.outputs[0].name}\tstored"
+
+
+def _adapters(operations: Sequence[Operation]) -> list[Adapter]:
+    found = [REGISTRY.find(operation.op, 0) for operation in operations]
+    unsupported = Counter(operation.op for operation, row in zip(operations, found, strict=True) if row is None)
+    if unsupported:
+        listed = ", ".join(f"{op} ({n} node{'s' * (n > 1)})" for op, n in sorted(unsupported.items()))
+        custom = " A Custom op is source code for AKG, which is never run." * ("Custom" in unsupported)
+        raise UnsupportedError(f"these ops are not supported: {listed}.{custom} Dump the kernel without them.")
+    return [row for row in found if row is not None]
+
+
+def _operand(builder: GraphBuilder, tensor: Declared, nodes: Mapping[str, Node]) -> Node:
+    if tensor.value is None:
+        return nodes[tensor.name]
+    return builder.broadcast(builder.constant(tensor.value), tensor.shape)
+
+
+def _apply(known: KnownValues, adapter: Adapter, operation: Operation, operands: Sequence[Node]) -> tuple[Node, ...]:
+    # MindSpore dumps all that its passes have noted on a node, so an attribute that the row lacks is a hint.
+    names = [attribute.name for attribute in adapter.attributes if attribute.name != RESULT.name]
+    attributes = {name: operation.attributes[name] for name in names if name in operation.attributes}
+    if RESULT in adapter.attributes:
+        attributes[RESULT.name] = operation.outputs[0]
+    # Its newer versions pass attributes as further inputs, in the row's order.
+    ports = len(adapter.inputs)
+    if len(operands) <= ports + len(names) and all(port.presence != "variadic" for port in adapter.inputs):
+        for name, node in zip(names, operands[ports:], strict=False):
+            attributes[name] = list(known.elements(node, symbolic=False))
+        operands = operands[:ports]
+    return adapter.apply(known, operands, attributes, 1)
+
+
+def _as_declared(builder: GraphBuilder, result: Node, operation: Operation) -> Node:
+    """The file has the last word on a result's dtype and shape. It gives a scalar the shape [1], for one."""
+    (declared,) = operation.outputs
+    if result.size == math.prod(declared.shape):
+        return builder.reshape(builder.cast(result, declared.dtype), declared.shape)
+    if operation.op in ASSIGNMENTS and operation.attributes.get("fake_output"):
+        return builder.fill(0, declared.dtype, declared.shape)
+    raise ModelError(
+        f"{builder.origin}: it gives the shape {list(result.shape)}, but the file declares {list(declared.shape)}."
+    )
