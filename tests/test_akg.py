@@ -28,7 +28,12 @@ class Kernel:
 
     @staticmethod
     def tensor(name, array):
-        return {"tensor_name": name, "data_type": array.dtype.name, "shape": list(array.shape), "format": "DefaultFormat"}
+        return {
+            "tensor_name": name,
+            "data_type": array.dtype.name,
+            "shape": list(array.shape),
+            "format": "DefaultFormat",
+        }
 
     def input(self, array):
         self.arrays.append(np.array(array))
@@ -52,7 +57,13 @@ class Kernel:
     @property
     def info(self):
         inputs = [[each] for each in self.inputs] or None
-        info = {"op": "Fused", "process": "cuda", "input_desc": inputs, "op_desc": self.ops, "output_desc": self.outputs}
+        info = {
+            "op": "Fused",
+            "process": "cuda",
+            "input_desc": inputs,
+            "op_desc": self.ops,
+            "output_desc": self.outputs,
+        }
         return json.loads(json.dumps(info))
 
     def compile(self, folder, **options):
@@ -260,13 +271,26 @@ def add_slice(kernel, x, array, key):
         "shrink_axis": lambda each: isinstance(each, int),
     }
     masks = {f"{name}_mask": sum(test(each) << k for k, each in enumerate(key)) for name, test in tests.items()}
-    begin, end = ([1 if bound is None else bound for bound in bounds] for bounds in zip(*((e.start, e.stop) for e in entries), strict=True))
+    begin, end = (
+        [1 if bound is None else bound for bound in bounds]
+        for bounds in zip(*((e.start, e.stop) for e in entries), strict=True)
+    )
     strides = [each.step or 1 for each in entries]
     kernel.op("StridedSlice", [x], np.atleast_1d(array[key]), begin=begin, end=end, strides=strides, **masks)
 
 
 def test_strided_slices_are_numpys():
-    entries = [..., None, -1, 1, slice(None), slice(1, 99), slice(None, None, -2), slice(-1, 0, -1), slice(-9, None, -1)]
+    entries = [
+        ...,
+        None,
+        -1,
+        1,
+        slice(None),
+        slice(1, 99),
+        slice(None, None, -2),
+        slice(-1, 0, -1),
+        slice(-9, None, -1),
+    ]
     kernel = Kernel()
     x = kernel.input(CUBE)
     for key in itertools.chain(*(itertools.product(entries, repeat=count) for count in (1, 2, 3))):

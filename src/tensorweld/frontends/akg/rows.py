@@ -155,7 +155,10 @@ _MOVEMENT = [
         [ANY],
         [
             *(Attribute(name, integers) for name in ("begin", "end", "strides")),
-            *(Attribute(f"{name}_mask", integer, 0) for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")),
+            *(
+                Attribute(f"{name}_mask", integer, 0)
+                for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+            ),
         ],
     ),
     Adapter("Slice", tensor_ops.block, [ANY], [Attribute("begin", integers), Attribute("size", integers, to="sizes")]),
