@@ -16,7 +16,7 @@ from tensorweld.ir.dtypes import ALL, FLOATS, Array, DType
 T = TypeVar("T")
 
 _DTYPES = {dtype.name: dtype for dtype in ALL}
-_JSON_TYPES = {dict: "an object", list: "a list", str: "a string"}
+_JSON_TYPES: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 # JSON has no numbers for these.
 _NOT_FINITE = ("inf", "-inf", "nan")
 # NumPy's limit on axes, and more elements than an address space holds.
