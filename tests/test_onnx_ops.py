@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, defs, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx_models import run_reference, single_op
 
@@ -240,6 +240,7 @@ ROWS = [
     row("Conv", IMAGE, normal(6, 2, 3, 2), group=2, strides=[2, 1], dilations=[1, 2], pads=[0, 1, 2, 0]),
     row("Conv", IMAGE, normal(4, 1, 2, 2), group=4, auto_pad="SAME_LOWER"),
     row("Conv", X, normal(2, 3, 1)),
+    row("ConvTranspose", X, normal(3, 2, 3), strides=[2]),
     row("MaxPool", IMAGE, kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]),
     row("MaxPool", IMAGE, kernel_shape=[2, 2], strides=[2, 3], ceil_mode=1, outputs=2),
     row("MaxPool", BYTES, kernel_shape=[2], dilations=[2]),
@@ -264,6 +265,213 @@ ROWS = [
     row("DynamicQuantizeLinear", X, outputs=3),
     row("MatMulInteger", BYTES, SIGNED_BYTES, np.uint8(7), np.int8([1, 2, 3])),
     row("ConvInteger", BYTES, whole(0, 256, 2, 4, 3, dtype=np.uint8), np.uint8(9), pads=[1, 0]),
+    row(
+        "QLinearMatMul",
+        BYTES,
+        *f32(0.02),
+        np.uint8(99),
+        SIGNED_BYTES,
+        f32(0.01, 0.03, 0.02),
+        np.int8([1, 2, 3]),
+        *f32(0.11),
+        np.int8(-3),
+    ),
+    row(
+        "QLinearConv",
+        BYTES[None],
+        *f32(0.02),
+        np.uint8(99),
+        whole(-99, 99, 3, 2, 2, 2, dtype=np.int8),
+        f32(0.01, 0.03, 0.02),
+        np.int8([1, 2, 3]),
+        *f32(0.11),
+        np.uint8(128),
+        np.int32([900, -700, 0]),
+        pads=[1, 0, 0, 1],
+    ),
+    row("Pack", BYTES % 8, bits=3, axis=1, opset=29),
+    row("Pack", BYTES % 3, radix=3, group_size=5, output_type=TensorProto.UINT32, opset=29),
+    row("Unpack", BYTES, 9, bits=5, opset=29),
+    row("Unpack", BYTES % 243, 28, radix=3, group_size=5, opset=29),
+    row("BitCast", SIGNED_BYTES, to=TensorProto.UINT8, opset=26),
+    # Layers
+    row("Attention", normal(2, 4, 3, 8), normal(2, 2, 5, 8), normal(2, 2, 5, 6), truths(3, 5) & truths(3, 1), opset=23),
+    row(
+        "Attention",
+        normal(2, 3, 16),
+        normal(2, 3, 8),
+        normal(2, 3, 8),
+        normal(3, 4),
+        normal(2, 1, 2, 8),
+        normal(2, 1, 2, 8),
+        q_num_heads=2,
+        kv_num_heads=1,
+        is_causal=1,
+        softcap=2.0,
+        qk_matmul_output_mode=3,
+        outputs=4,
+        opset=24,
+    ),
+    row(
+        "Attention",
+        *normal(3, 2, 2, 4, 8),
+        None,
+        None,
+        None,
+        np.array([3, 4]),
+        left_window_size=1,
+        right_window_size=1,
+        scale=0.5,
+        opset=25,
+    ),
+    row("RotaryEmbedding", normal(2, 3, 4, 8), *normal(2, 9, 4), whole(0, 9, 2, 4), opset=23),
+    row(
+        "RotaryEmbedding",
+        normal(2, 3, 16),
+        *normal(2, 2, 3, 2),
+        interleaved=1,
+        num_heads=2,
+        rotary_embedding_dim=4,
+        opset=23,
+    ),
+    row(
+        "LinearAttention",
+        normal(2, 3, 16),
+        normal(2, 3, 8),
+        normal(2, 3, 6),
+        normal(2, 2, 4, 3),
+        -positive(2, 3, 8),
+        positive(2, 3, 1),
+        q_num_heads=4,
+        kv_num_heads=2,
+        outputs=3,
+        opset=29,
+    ),
+    row(
+        "CausalConvWithState",
+        X,
+        normal(3, 1, 3),
+        normal(3),
+        normal(2, 3, 4),
+        activation="silu",
+        dilation=2,
+        outputs=2,
+        opset=29,
+    ),
+    row("RNN", X, normal(1, 4, 5), normal(1, 4, 4), normal(1, 8), hidden_size=4, outputs=2),
+    *(
+        row(
+            "GRU",
+            X,
+            normal(2, 12, 5),
+            normal(2, 12, 4),
+            normal(2, 24),
+            hidden_size=4,
+            direction="bidirectional",
+            linear_before_reset=k,
+            outputs=2,
+        )
+        for k in (0, 1)
+    ),
+    row(
+        "LSTM",
+        X,
+        normal(1, 16, 5),
+        normal(1, 16, 4),
+        normal(1, 32),
+        None,
+        *normal(2, 1, 3, 4),
+        normal(1, 12),
+        hidden_size=4,
+        direction="reverse",
+        outputs=2,
+    ),
+    row("LSTM", X, normal(1, 16, 5), normal(1, 16, 4), hidden_size=4, layout=1, outputs=2),
+    row("NegativeLogLikelihoodLoss", X, whole(0, 3, 2, 5), positive(3), ignore_index=1),
+    row(
+        "NegativeLogLikelihoodLoss",
+        f32(-inf, 1, 2, 3).reshape(2, 2),
+        np.array([-100, 1]),
+        ignore_index=-100,
+        reduction="none",
+        expected=f32(0, -3),
+    ),
+    row("SoftmaxCrossEntropyLoss", X, whole(0, 3, 2, 5), reduction="sum", outputs=2),
+    # Images and sound
+    row("Upsample", X, scales=[1.0, 2.0, 1.0], opset=7, expected=X.repeat(2, 1)),
+    row("Upsample", f32(1, 3), [*f32(2)], mode="linear", opset=9, expected=f32(1, 2, 3, 3)),
+    row("Resize", f32(1, 2, 3, 4), [*f32(0.6)], opset=10, expected=f32(1, 3)),
+    row(
+        "Resize",
+        X,
+        [*f32(0.2, -0.1, 0.9, 1.2)],
+        None,
+        [3, 4],
+        axes=[1, 2],
+        mode="linear",
+        coordinate_transformation_mode="tf_crop_and_resize",
+        extrapolation_value=7.0,
+    ),
+    *(
+        row("GridSample", IMAGE[:, :2].copy(), normal(2, 3, 4, 2), mode=mode, padding_mode=padding, align_corners=k)
+        for mode, padding, k in [("nearest", "border", 0), ("linear", "reflection", 1)]
+    ),
+    # Eighths are exact in the float32 that the evaluator keeps places in.
+    row("GridSample", normal(1, 2, 4, 5, dtype=np.float64), whole(-12, 12, 1, 3, 4, 2) / 8, mode="cubic"),
+    row("GridSample", normal(1, 2, 3, 4, 2), normal(1, 2, 2, 3, 3), padding_mode="reflection"),
+    row(
+        "GridSample",
+        f32(1, 2, 4)[None, None],
+        f32(-inf, 1e30, nan, 0)[None, :, None],
+        padding_mode="border",
+        expected=f32(1, 4, nan, 2)[None, None],
+    ),
+    row("AffineGrid", normal(2, 2, 3), [2, 1, 3, 4]),
+    row("AffineGrid", normal(1, 3, 4), [1, 1, 2, 3, 4], align_corners=1),
+    *(
+        row(
+            "RoiAlign",
+            IMAGE,
+            f32(0, 1, 9, 8, -4, 2, 14, 18).reshape(2, 4),
+            np.array([1, 0]),
+            output_height=2,
+            output_width=3,
+            sampling_ratio=2,
+            spatial_scale=0.5,
+            mode=mode,
+        )
+        for mode in ("avg", "max")
+    ),
+    row(
+        "DeformConv",
+        IMAGE,
+        normal(4, 2, 2, 2),
+        normal(2, 16, 4, 4),
+        normal(4),
+        positive(2, 8, 4, 4),
+        group=2,
+        offset_group=2,
+        strides=[2, 1],
+        pads=[1, 0, 0, 0],
+        dilations=[1, 2],
+    ),
+    row("Col2Im", normal(2, 8, 12), [5, 6], [2, 2], strides=[2, 1], pads=[1, 0, 0, 0], dilations=[1, 2]),
+    row("DFT", normal(2, 7, 3, 2, dtype=np.float64), 9, opset=17),
+    row("DFT", normal(2, 140, 1, dtype=np.float64), onesided=1),
+    row("DFT", normal(5, 2, 2, dtype=np.float64), None, 0, inverse=1, onesided=1),
+    row("STFT", normal(2, 30, 1), 4, positive(8)),
+    row("HannWindow", 9, periodic=0, expected=np.float32(np.hanning(9))),
+    row("BlackmanWindow", 8, expected=np.float32(np.blackman(9)[:-1])),
+    row("HammingWindow", 9, periodic=0, opset=29, expected=np.float32(np.hamming(9))),
+    row("HammingWindow", 8),
+    row("MelWeightMatrix", 8, 64, 8000, *f32(20, 3900)),
+    row("CenterCropPad", IMAGE, [4, 9], axes=[2, -1]),
+    row("ReverseSequence", X, np.array([2, 0, 1])),
+    row("ReverseSequence", X, np.array([3, 2]), batch_axis=0, time_axis=1),
+    row("OneHot", np.array([-1, 1]), 2, f32(0, 1), opset=9, expected=f32(0, 0, 0, 1).reshape(2, 2)),
+    row("GroupedMatMul", normal(3, 5), normal(4, 5, 2), whole(0, 4, 3, 2), normal(4, 2), opset=29),
+    row("Det", normal(2, 3, 4, 4)),
+    row("Det", f32(0, 1, 0, 2, 0, 1, 1, 0).reshape(2, 2, 2), expected=f32(0, -1)),
 ]
 each_row = pytest.mark.parametrize("case", ROWS, ids=lambda case: case.op)
 
@@ -282,7 +490,7 @@ def check(found, expected):
 
 
 def test_every_op_has_a_row():
-    assert sorted({case.op for case in ROWS}) == REGISTRY.ops
+    assert {case.op for case in ROWS} == {op for op in REGISTRY.ops if defs.has(op)}
 
 
 @each_row

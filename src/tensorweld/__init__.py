@@ -3,6 +3,7 @@
 from tensorweld import features
 from tensorweld.errors import Error
 from tensorweld.features import get_features
+from tensorweld.frontends.onnx.user_ops import register_op, unregister_op
 from tensorweld.program import Program, compile
 from tensorweld.runtime.cache import stats
 from tensorweld.session import (
@@ -27,5 +28,7 @@ __all__ = [
     "features",
     "get_available_providers",
     "get_features",
+    "register_op",
     "stats",
+    "unregister_op",
 ]

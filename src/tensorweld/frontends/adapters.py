@@ -6,7 +6,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from tensorweld.errors import CompileError, ModelError, UnsupportedError
@@ -67,7 +67,10 @@ class Adapter:
 
     A `composite` stays one node until the expand pass, and cannot see whether its operands are constants.
     `inert` names attributes that change nothing for the dtypes and modes that the row accepts.
+    `fixed` has the attributes that are not passed on, with the only values that are supported.
     `outputs_to` is a keyword that takes the number of outputs that the user's node has.
+    `known_to` is a keyword that takes the `KnownValues`, for a function that applies other adapters.
+    `digest` describes a function that is not part of tensorweld.
     """
 
     op: str
@@ -79,12 +82,15 @@ class Adapter:
     until: int = sys.maxsize
     composite: bool = False
     inert: Sequence[str] = ()
+    fixed: Mapping[str, Sequence[object]] = field(default_factory=dict, hash=False)
     outputs_to: str | None = None
+    known_to: str | None = None
+    digest: Callable[[], str] | None = None
 
     @property
     def fingerprint(self) -> str:
         """Stands for it in the model cache's key, which covers tensorweld's own source besides."""
-        return f"{self.op} {self.since}"
+        return f"{self.op} {self.since} {self.digest() if self.digest else ''}"
 
     def apply(
         self, known: KnownValues, inputs: Sequence[Node | None], attributes: Mapping[str, object], outputs: int
@@ -102,6 +108,8 @@ class Adapter:
                 keywords[port.dtype_to] = None if node is None else node.dtype
         if self.outputs_to is not None:
             keywords[self.outputs_to] = outputs
+        if self.known_to is not None:
+            keywords[self.known_to] = known
         if self.composite:
             returned = builder.call(self.op, self.function, operands, **keywords)
         else:
@@ -112,6 +120,8 @@ class Adapter:
         return results
 
     def _match_inputs(self, builder: GraphBuilder, inputs: Sequence[Node | None]) -> list[tuple[Port, Node | None]]:
+        while len(inputs) > len(self.inputs) and inputs[-1] is None:
+            inputs = inputs[:-1]
         # A variadic port takes what the others leave, so the later ones shift.
         spare = max(len(inputs) - len(self.inputs), 0)
         ports = [port for port in self.inputs for _ in range(1 + spare * (port.presence == "variadic"))]
@@ -129,8 +139,11 @@ class Adapter:
         return matched
 
     def _convert_attributes(self, builder: GraphBuilder, given: Mapping[str, object]) -> dict[str, Hashable]:
-        if unknown := given.keys() - {attribute.name for attribute in self.attributes} - set(self.inert):
+        if unknown := given.keys() - {attribute.name for attribute in self.attributes} - {*self.inert, *self.fixed}:
             raise UnsupportedError(f"{builder.origin}: the attributes {sorted(unknown)} are not supported.")
+        for name, values in self.fixed.items():
+            if name in given and given[name] not in values:
+                raise UnsupportedError(f"{builder.origin}: the attribute {name!r} is supported only as {values[0]!r}.")
         keywords: dict[str, Hashable] = {}
         for attribute in self.attributes:
             name = attribute.name
@@ -146,8 +159,8 @@ class Adapter:
     def faults(self) -> list[str]:
         """What is wrong with the row."""
         presences = {port.presence for port in self.inputs}
-        names = [*(attribute.name for attribute in self.attributes), *self.inert]
-        keywords = [attribute.to or attribute.name for attribute in self.attributes] + [self.outputs_to]
+        names = [*(attribute.name for attribute in self.attributes), *self.inert, *self.fixed]
+        keywords = [attribute.to or attribute.name for attribute in self.attributes] + [self.outputs_to, self.known_to]
         keywords += [name for port in self.inputs if isinstance(port, Known) for name in (port.name, port.dtype_to)]
         passed = [keyword for keyword in keywords if keyword is not None]
         variadic = [port for port in self.inputs if port.presence == "variadic"]
@@ -156,6 +169,7 @@ class Adapter:
             "an input is neither required, optional nor variadic": presences <= {"required", "optional", "variadic"},
             "an input takes no dtype, or an unknown one": all(p.dtypes and p.dtypes <= ALL for p in self.inputs),
             "a variadic input needs all others to be required": len(variadic) + ("optional" in presences) <= 1,
+            "a composite cannot see known values": not (self.composite and self.known_to),
             "an attribute is listed twice": len(set(names)) == len(names),
             "a keyword is passed twice": len(set(passed)) == len(passed),
         }
@@ -185,24 +199,34 @@ class Registry:
         for adapter in adapters:
             self.register(adapter)
 
-    def register(self, adapter: Adapter) -> None:
+    def register(self, adapter: Adapter, *, replace: bool = False) -> None:
+        """With `replace`, it becomes the only row of its op."""
         faults = adapter.faults()
         with self._lock:
-            rows = self._rows.get(adapter.op, [])
+            rows = [] if replace else self._rows.get(adapter.op, [])
             if any(row.since < adapter.until and adapter.since < row.until for row in rows):
                 faults.append("another row has some of its versions")
             if faults:
                 raise CompileError(f"The adapter of {adapter.op} is invalid: {'; '.join(faults)}.")
             self._rows[adapter.op] = [*rows, adapter]
+            self._found = {}
+
+    def remove(self, op: str) -> None:
+        with self._lock:
+            self._rows.pop(op, None)
+            self._found = {}
+
+    def rows(self, op: str) -> Sequence[Adapter]:
+        with self._lock:
+            return tuple(self._rows.get(op, ()))
 
     def find(self, op: str, version: int) -> Adapter | None:
-        # Rows never overlap or leave, so what has been found stays right.
-        if (op, version) not in self._found:
+        if (found := self._found.get((op, version))) is None:
             with self._lock:
                 for row in self._rows.get(op, []):
                     if row.since <= version < row.until:
-                        self._found[op, version] = row
-        return self._found.get((op, version))
+                        found = self._found[op, version] = row
+        return found
 
     @property
     def ops(self) -> list[str]:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-from tensorweld.errors import ModelError
+from tensorweld.errors import ModelError, ShapeError
 from tensorweld.ir.builder import GraphBuilder
 from tensorweld.ir.dtypes import DType, compute_type
 from tensorweld.ir.graph import Node
@@ -62,3 +62,35 @@ def along(builder: GraphBuilder, vector: Node, axis: int, rank: int) -> Node:
 def per_channel(builder: GraphBuilder, vector: Node, like: Node) -> Node:
     """One value for each position on axis 1 of `like`, in its dtype and shape."""
     return builder.broadcast(along(builder, builder.cast(vector, like.dtype), 1, like.rank), like.shape)
+
+
+def shaped(builder: GraphBuilder, node: Node, shape: Sequence[Size], name: str) -> Node:
+    """An operand that must have this shape, with its sizes spelled as they are there."""
+    pairs = zip(node.shape, shape, strict=False)
+    if node.rank != len(shape) or not all(builder.shapes.equal(*pair, expected=True) for pair in pairs):
+        found, wanted = ([builder.shapes.hint(size) for size in sizes] for sizes in (node.shape, shape))
+        raise ShapeError(f"{builder.origin}: its {name} must have the shape {wanted}, not {found}.")
+    return builder.broadcast(node, shape)
+
+
+def require_rank(builder: GraphBuilder, node: Node, name: str, *ranks: int) -> None:
+    if node.rank not in ranks:
+        listed = " or ".join(map(str, ranks))
+        raise ShapeError(f"{builder.origin}: its {name} must have rank {listed}, not {node.rank}.")
+
+
+def plus(builder: GraphBuilder, node: Node, term: Node | None) -> Node:
+    """With `term` added, if there is one. That is cast and broadcast to fit."""
+    if term is None:
+        return node
+    return builder.apply("add", node, builder.broadcast(builder.cast(term, node.dtype), node.shape))
+
+
+def part(builder: GraphBuilder, node: Node, axis: int, position: int) -> Node:
+    """The elements at one position of an axis, without that axis. The caller makes sure that it exists."""
+    return builder.view(node, (*node.shape[:axis], *node.shape[axis + 1 :]), lambda i: (*i[:axis], position, *i[axis:]))
+
+
+def stack(builder: GraphBuilder, nodes: Sequence[Node], axis: int) -> Node:
+    """Joined along a new axis."""
+    return builder.concat([builder.reshape(n, (*n.shape[:axis], 1, *n.shape[axis:])) for n in nodes], axis)

@@ -12,7 +12,7 @@ from tensorweld.ir.builder import GraphBuilder
 from tensorweld.ir.dtypes import FLOATS, INT64, DType, compute_type
 from tensorweld.ir.graph import Constant, Fill, Index, Node, View, bind, coordinates, index_through
 from tensorweld.ir.symbolic import Shape, Size, bounds, ceil_div, substitute, total
-from tensorweld.ops.common import require
+from tensorweld.ops.common import along, require, shaped
 from tensorweld.ops.movement import drop_axes, unsqueeze
 
 
@@ -136,13 +136,29 @@ def eye_like(builder: GraphBuilder, x: Node, *, diagonal: int, dtype: DType | No
     return builder.cast(ones, x.dtype if dtype is None else dtype)
 
 
-def one_hot(builder: GraphBuilder, indices: Node, values: Node, *, depth: float, axis: int) -> Node:
-    """`values` holds the value for off, then that for on. An index out of range switches nothing on."""
+def one_hot(builder: GraphBuilder, indices: Node, values: Node, *, depth: float, axis: int, wraps: bool = True) -> Node:
+    """`values` holds the value for off, then that for on. An index out of range switches nothing on.
+
+    If it `wraps`, a negative index counts from the end.
+    """
     require(builder, 0 <= depth < math.inf, f"the depth cannot be {depth}")
     values = builder.reshape(values, (2,))
     axis = builder.axis(axis, indices.rank + 1)
     chosen = unsqueeze(builder, builder.cast(indices, INT64), axes=[axis])
-    chosen = builder.apply("select", builder.apply("less", chosen, 0), builder.apply("add", chosen, int(depth)), chosen)
+    if wraps:
+        chosen = builder.apply(
+            "select", builder.apply("less", chosen, 0), builder.apply("add", chosen, int(depth)), chosen
+        )
     classes = positions(builder, (int(depth), *[1] * (indices.rank - axis)), 0)
     off, on = (builder.slice(values, 0, position, 1) for position in (0, 1))
     return builder.apply("select", builder.apply("equal", chosen, classes), on, off)
+
+
+def reverse_prefixes(builder: GraphBuilder, x: Node, lengths: Node, *, batch_axis: int, time_axis: int) -> Node:
+    """Reverses so many first steps of each entry of the batch."""
+    require(builder, x.rank >= 2 and {batch_axis, time_axis} == {0, 1}, "the batch and the time must be axes 0 and 1")
+    lengths = along(builder, shaped(builder, lengths, [x.shape[batch_axis]], "lengths"), batch_axis, x.rank)
+    time = along(builder, positions(builder, (x.shape[time_axis],), 0), time_axis, x.rank)
+    mirrored = builder.apply("sub", builder.apply("sub", lengths, 1), time)
+    source = builder.apply("select", builder.apply("less", time, lengths), mirrored, time)
+    return builder.gather(x, x.shape, lambda i: (*i[:time_axis], source, *i[time_axis + 1 :]))

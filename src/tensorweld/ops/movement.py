@@ -202,3 +202,13 @@ def space_to_depth(builder: GraphBuilder, x: Node, *, block: int, channels_first
     blocks = builder.reshape(x, (batch, channels, height // block, block, width // block, block))
     moved = builder.transpose(blocks, (0, 1, 3, 5, 2, 4) if channels_first else (0, 3, 5, 1, 2, 4))
     return builder.reshape(moved, (batch, channels * block**2, height // block, width // block))
+
+
+def crop_or_pad_centre(builder: GraphBuilder, x: Node, *, shape: Shape, axes: Sequence[int] | None) -> Node:
+    """To those sizes. Of an odd difference, the larger half is at the end."""
+    chosen = distinct_axes(builder, range(x.rank) if axes is None else axes, x.rank)
+    require(builder, len(shape) == len(chosen), f"{len(shape)} sizes were given for {len(chosen)} axes")
+    growths = [size - x.shape[axis] for axis, size in zip(chosen, shape, strict=True)]
+    before = [growth // 2 if builder.shapes.at_least(growth, 0) else -(-growth // 2) for growth in growths]
+    after = [growth - amount for growth, amount in zip(growths, before, strict=True)]
+    return pad(builder, x, pads=(*before, *after), mode="constant", axes=chosen)

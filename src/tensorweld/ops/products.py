@@ -7,13 +7,17 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from tensorweld.errors import ShapeError
+from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.ir.builder import GraphBuilder
 from tensorweld.ir.dtypes import FLOAT64, FLOATS
 from tensorweld.ir.graph import Node
-from tensorweld.ir.symbolic import Size
-from tensorweld.ops.common import require, scaled, widen
+from tensorweld.ir.symbolic import Size, product
+from tensorweld.ops.common import require, require_rank, scaled, shaped, widen, widened
+from tensorweld.ops.indexing import gather, gather_elements, positions
 from tensorweld.ops.movement import drop_axes
+from tensorweld.ops.reductions import position_of_extreme
+
+_LARGEST_DETERMINANT = 256
 
 # A tensor with a label for each of its axes.
 Labelled: TypeAlias = tuple[Node, Sequence[int]]
@@ -129,3 +133,40 @@ def _arrange(
 ) -> Node:
     shape = [sizes[label] for label in order]
     return builder.view(node, shape, lambda i: [i[order.index(label)] for label in labels], covers=True)
+
+
+def grouped_matmul(
+    builder: GraphBuilder, x: Node, weights: Node, choices: Node, bias: Node | None, *, transpose_right: bool
+) -> Node:
+    """(row, choice, column): each row times each matrix that it chooses."""
+    for name, node, rank in (("input", x, 2), ("weights", weights, 3), ("indices", choices, 2)):
+        require_rank(builder, node, name, rank)
+    choices = shaped(builder, choices, (x.shape[0], choices.shape[1]), "indices")
+    chosen = gather(builder, weights, choices, axis=0)
+    result = builder.contract(x, (0, 3), chosen, (0, 1, 2, 3) if transpose_right else (0, 1, 3, 2), (0, 1, 2))
+    if bias is None:
+        return result
+    bias = shaped(builder, bias, (weights.shape[0], result.shape[2]), "bias")
+    return builder.apply("add", result, gather(builder, bias, choices, axis=0))
+
+
+@widened
+def determinant(builder: GraphBuilder, x: Node) -> Node:
+    """By elimination, with the largest element of each column as its pivot. It is unrolled over the columns."""
+    require(builder, x.rank >= 2, "it takes a tensor of rank 2 or more")
+    size, batch, apply = builder.shapes.specialize(x.shape[-1]), x.shape[:-2], builder.apply
+    if size > _LARGEST_DETERMINANT:
+        raise UnsupportedError(f"{builder.origin}: a matrix may have at most {_LARGEST_DETERMINANT} rows, not {size}.")
+    x = builder.reshape(shaped(builder, x, (*batch, size, size), "input"), (product(batch), size, size))
+    result = builder.fill(1, x.dtype, (x.shape[0], 1, 1))
+    for left in reversed(range(size)):
+        sizes = apply("abs", builder.slice(x, 2, 0, 1))
+        chosen = position_of_extreme(builder, sizes, name="max", axis=1, keepdims=True, last=False)
+        top = gather_elements(builder, x, builder.broadcast(chosen, (x.shape[0], 1, left + 1)), axis=1)
+        pivot = builder.slice(top, 2, 0, 1)
+        result = apply("mul", result, apply("select", apply("equal", chosen, 0), pivot, apply("neg", pivot)))
+        swapped = apply("equal", apply("add", positions(builder, (left, 1), 0), 1), chosen)
+        rows = apply("select", swapped, builder.slice(x, 1, 0, 1), builder.slice(x, 1, 1, left))
+        factors = apply("select", apply("equal", pivot, 0), 0, apply("div", builder.slice(rows, 2, 0, 1), pivot))
+        x = apply("sub", builder.slice(rows, 2, 1, left), apply("mul", factors, builder.slice(top, 2, 1, left)))
+    return builder.reshape(result, batch)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from tensorweld.ir.builder import GraphBuilder
 from tensorweld.ir.dtypes import FLOAT32, FLOATS, INT32, UINT8, DType, compute_type
 from tensorweld.ir.graph import Node
 from tensorweld.ir.symbolic import ceil_div
-from tensorweld.ops.common import along, require, widen
+from tensorweld.ops.common import along, per_channel, plus, require, widen
 from tensorweld.ops.products import matmul
 from tensorweld.ops.windows import convolution
 
@@ -90,3 +91,75 @@ def integer_convolution(
 ) -> Node:
     x, weights = _centred(builder, x, zero, 1), _centred(builder, weights, weights_zero, 0)
     return convolution(builder, x, weights, None, **attributes)
+
+
+def _requantized(builder: GraphBuilder, sums: Node, scales: Sequence[Node], scale: Node, zero: Node) -> Node:
+    """Integer sums, whose unit is the product of `scales`, in the unit `scale`."""
+    left, right, scale = (builder.cast(node, FLOAT32) for node in (*scales, builder.reshape(scale, ())))
+    factor = builder.apply("div", builder.apply("mul", left, right), scale)
+    steps = builder.apply("mul", builder.cast(sums, FLOAT32), builder.broadcast(factor, sums.shape))
+    return builder.cast(plus(builder, builder.apply("round", steps), builder.reshape(zero, ())), zero.dtype)
+
+
+def _per_line(builder: GraphBuilder, scale: Node, sums: Node, axis: int) -> Node:
+    return _spread(builder, scale, sums, axis, 0) if scale.rank < 2 else scale
+
+
+def quantized_matmul(
+    builder: GraphBuilder,
+    left: Node,
+    left_scale: Node,
+    left_zero: Node,
+    right: Node,
+    right_scale: Node,
+    right_zero: Node,
+    scale: Node,
+    zero: Node,
+) -> Node:
+    sums = integer_matmul(builder, left, right, left_zero, right_zero)
+    scales = _per_line(builder, left_scale, sums, -2), _per_line(builder, right_scale, sums, -1)
+    return _requantized(builder, sums, scales, scale, zero)
+
+
+def quantized_convolution(
+    builder: GraphBuilder,
+    x: Node,
+    x_scale: Node,
+    x_zero: Node,
+    weights: Node,
+    weights_scale: Node,
+    weights_zero: Node,
+    scale: Node,
+    zero: Node,
+    bias: Node | None,
+    **attributes: Any,
+) -> Node:
+    """`bias` is in the unit of the integer sums."""
+    sums = integer_convolution(builder, x, weights, x_zero, weights_zero, **attributes)
+    sums = plus(builder, sums, bias and per_channel(builder, bias, sums))
+    scales = builder.reshape(x_scale, ()), _spread(builder, weights_scale, sums, 1, 0)
+    return _requantized(builder, sums, scales, scale, zero)
+
+
+def integer_matmul_to_float(
+    builder: GraphBuilder,
+    left: Node,
+    right: Node,
+    left_scale: Node,
+    right_scale: Node,
+    left_zero: Node | None,
+    right_zero: Node | None,
+    bias: Node | None,
+) -> Node:
+    sums = builder.cast(integer_matmul(builder, left, right, left_zero, right_zero), FLOAT32)
+    scales = _per_line(builder, left_scale, sums, -2), _per_line(builder, right_scale, sums, -1)
+    factor = builder.apply("mul", *(builder.cast(scale, FLOAT32) for scale in scales))
+    result = builder.apply("mul", sums, builder.broadcast(factor, sums.shape))
+    return builder.cast(plus(builder, result, bias), left_scale.dtype)
+
+
+def dynamic_matmul(
+    builder: GraphBuilder, x: Node, right: Node, right_scale: Node, right_zero: Node | None, bias: Node | None
+) -> Node:
+    left, scale, zero = quantize_dynamically(builder, x)
+    return integer_matmul_to_float(builder, left, right, scale, right_scale, zero, right_zero, bias)

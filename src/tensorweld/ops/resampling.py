@@ -33,7 +33,10 @@ ALIGNMENTS: dict[str, Callable[[Array, int, float], Array]] = {
     "pytorch_half_pixel": lambda i, size, scale: (i + 0.5) / scale - 0.5 if len(i) > 1 else i,
     "align_corners": lambda i, size, scale: i * (size - 1) / (len(i) - 1) if len(i) > 1 else i,
     "asymmetric": lambda i, size, scale: i / scale,
+    "tf_half_pixel_for_nn": lambda i, size, scale: (i + 0.5) / scale,
 }
+# This one spreads the new elements over a region of the axis.
+CROPPING = "tf_crop_and_resize"
 
 # With these, a whole scale repeats each element.
 _REPEATING = {("asymmetric", "floor")} | {
@@ -46,8 +49,8 @@ _REPEATING = {("asymmetric", "floor")} | {
 def resize(
     builder: GraphBuilder,
     x: Node,
-    region: Node | None,
     *,
+    region: Sequence[float] | None,
     scales: Sequence[float] | None,
     sizes: Shape | None,
     axes: Sequence[int] | None,
@@ -58,23 +61,41 @@ def resize(
     antialias: bool,
     exclude_outside: bool,
     cubic_coefficient: float,
+    outside: float,
 ) -> Node:
-    """By `scales` or to `sizes`. `region` concerns only cropping, which no alignment here does."""
+    """By `scales` or to `sizes`.
+
+    Only cropping reads `region`, the starts and then the ends as fractions, and gives `outside` beyond the input.
+    The rounding "away" is down where an axis grows, and up where it shrinks.
+    """
     chosen = distinct_axes(builder, range(x.rank) if axes is None else axes, x.rank)
     require(builder, bool(scales) != bool(sizes), "it takes either scales or sizes")
     require(builder, len(scales or sizes or ()) == len(chosen), "it needs a scale or a size for each axis")
     result = x if mode == "nearest" else widen(builder, x) if x.dtype in FLOATS else builder.cast(x, FLOAT64)
     targets = _targets(builder, [x.shape[axis] for axis in chosen], scales, sizes, aspect)
-    for axis, (count, scale) in zip(chosen, targets, strict=True):
-        if scale == 1:
+    if alignment != CROPPING or not region:
+        region = [0] * len(chosen) + [1] * len(chosen)
+    fitting = len(region) == 2 * len(chosen) and all(map(math.isfinite, region))
+    require(builder, fitting, "its region needs a finite start and end for each axis")
+    beyond = []
+    for axis, (count, scale), start, end in zip(chosen, targets, region, region[len(chosen) :], strict=False):
+        if scale == 1 and (start, end) == (0, 1):
             continue
-        if mode == "nearest" and scale.is_integer() and (alignment, rounding) in _REPEATING:
+        nearest = rounding if rounding != "away" else "floor" if scale > 1 else "ceil"
+        if mode == "nearest" and scale.is_integer() and (alignment, nearest) in _REPEATING:
             result = _repeat(builder, result, axis, int(scale))
             continue
         size = builder.shapes.specialize(x.shape[axis])
-        places = ALIGNMENTS[alignment](np.arange(builder.shapes.specialize(count), dtype=FLOAT64), size, scale)
+        numbers = np.arange(builder.shapes.specialize(count), dtype=FLOAT64)
+        if alignment == CROPPING:
+            share = numbers / (len(numbers) - 1) if len(numbers) > 1 else numbers + 0.5
+            places = (start + share * (end - start)) * (size - 1)
+            beyond.append(along(builder, builder.constant((places < 0) | (places > size - 1)), axis, x.rank))
+            places = places.clip(0, size - 1)
+        else:
+            places = ALIGNMENTS[alignment](numbers, size, scale)
         if mode == "nearest":
-            result = _take(builder, result, axis, ROUNDINGS[rounding](places).clip(0, size - 1))
+            result = _take(builder, result, axis, ROUNDINGS[nearest](places).clip(0, size - 1))
             continue
         radius, kernel = (1, _triangle) if mode == "linear" else (2, partial(_cubic, a=cubic_coefficient))
         narrowing = min(scale, 1) if antialias else 1
@@ -84,9 +105,31 @@ def resize(
         if exclude_outside:
             weights *= (taps >= 0) & (taps < size)
         result = _blend(builder, result, axis, taps.clip(0, size - 1), weights / weights.sum(0))
+    if beyond:
+        result = builder.apply("select", fold(builder, *beyond, name="or"), outside, result)
     if result.dtype != x.dtype and x.dtype not in FLOATS:
         result = builder.apply("round", result)
     return builder.cast(result, x.dtype)
+
+
+def upsample(builder: GraphBuilder, x: Node, *, scales: Sequence[float], mode: str) -> Node:
+    """Resizing as it was before it had options."""
+    return resize(
+        builder,
+        x,
+        region=None,
+        scales=scales,
+        sizes=None,
+        axes=None,
+        mode=mode,
+        alignment="asymmetric",
+        rounding="away",
+        aspect="stretch",
+        antialias=False,
+        exclude_outside=False,
+        cubic_coefficient=0,
+        outside=0,
+    )
 
 
 def _targets(

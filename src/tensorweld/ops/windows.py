@@ -14,8 +14,8 @@ from tensorweld.ir import dtypes
 from tensorweld.ir.builder import GraphBuilder
 from tensorweld.ir.dtypes import INT64, Number
 from tensorweld.ir.graph import Node, coordinates
-from tensorweld.ir.symbolic import Shape, Size, ceil_div, flatten, maximum, minimum, product, row_major_strides
-from tensorweld.ops.common import per_channel, require, widened
+from tensorweld.ir.symbolic import Shape, Size, ceil_div, flatten, maximum, minimum, product, row_major_strides, total
+from tensorweld.ops.common import per_channel, require, require_rank, shaped, widened
 from tensorweld.ops.movement import drop_axes
 from tensorweld.ops.reductions import Reduction, is_extreme, norm
 
@@ -44,7 +44,7 @@ class Sweep:
         return gapless and self.reach == self.before + self.size + self.after
 
 
-def _sweeps(
+def sweeps_of(
     builder: GraphBuilder,
     x: Node,
     *,
@@ -118,7 +118,7 @@ def convolution(
     """`weights` is (output channel, input channel in its group, kernel axes...)."""
     if kernel is not None:
         weights = _with_kernel(builder, weights, kernel)
-    sweeps = _sweeps(builder, x, kernel=weights.shape[2:], **geometry)
+    sweeps = sweeps_of(builder, x, kernel=weights.shape[2:], **geometry)
     (batch, channels), (features, depth) = x.shape[:2], weights.shape[:2]
     equal = builder.shapes.equal
     if groups < 1 or not (
@@ -159,7 +159,7 @@ def _windows(builder: GraphBuilder, x: Node, sweeps: Sequence[Sweep], padding: N
 
 def max_pool(builder: GraphBuilder, x: Node, *, column_major: bool, **geometry: Any) -> tuple[Node, Node]:
     """The maxima, and the offset of each in `x`, whose spatial axes `column_major` takes in reverse."""
-    sweeps = _sweeps(builder, x, **geometry)
+    sweeps = sweeps_of(builder, x, **geometry)
     windows, axes = _windows(builder, x, sweeps, dtypes.lowest(x.dtype))
     peaks = builder.reduce("max", windows, axes)
     own, nowhere = coordinates(x.shape), dtypes.highest(INT64)
@@ -172,7 +172,7 @@ def max_pool(builder: GraphBuilder, x: Node, *, column_major: bool, **geometry: 
 
 @widened
 def average_pool(builder: GraphBuilder, x: Node, *, count_padding: bool, **geometry: Any) -> Node:
-    sweeps = _sweeps(builder, x, **geometry)
+    sweeps = sweeps_of(builder, x, **geometry)
     windows, axes = _windows(builder, x, sweeps, 0)
     sums = drop_axes(builder, builder.reduce("sum", windows, axes), axes)
 
@@ -187,7 +187,7 @@ def average_pool(builder: GraphBuilder, x: Node, *, count_padding: bool, **geome
 
 
 def norm_pool(builder: GraphBuilder, x: Node, *, order: int, **geometry: Any) -> Node:
-    windows, axes = _windows(builder, x, _sweeps(builder, x, **geometry), 0)
+    windows, axes = _windows(builder, x, sweeps_of(builder, x, **geometry), 0)
     return drop_axes(builder, norm(builder, windows, axes, order=order), axes)
 
 
@@ -197,3 +197,31 @@ def global_pool(builder: GraphBuilder, x: Node, *, function: Reduction) -> Node:
 
 def global_norm_pool(builder: GraphBuilder, x: Node, *, order: int) -> Node:
     return norm(builder, x, range(2, x.rank), order=order)
+
+
+@widened
+def columns_to_image(builder: GraphBuilder, x: Node, *, image: Shape, kernel: Shape, **geometry: Any) -> Node:
+    """Adds up windows, given as (batch, channel * kernel positions, window positions), where they overlap."""
+    require_rank(builder, x, "input", 3)
+    sweeps = sweeps_of(builder, builder.fill(0, x.dtype, (1, 1, *image)), kernel=kernel, auto_pad="NOTSET", **geometry)
+    leading, rank, counts = (x.shape[0], x.shape[1] // product(kernel)), len(image), [s.count for s in sweeps]
+    x = shaped(builder, x, (leading[0], leading[1] * product(kernel), product(counts)), "input")
+
+    def starts(i: Shape) -> list[Size]:
+        """Where the window would start that has that kernel position at that place of the image."""
+        return [i[k] + sweep.before - i[rank + k] * sweep.dilation for k, sweep in enumerate(sweeps)]
+
+    terms = builder.view(
+        builder.reshape(x, (*leading, *kernel, *counts)),
+        (*leading, *image, *kernel),
+        lambda i: (
+            *i[:2],
+            *i[2 + rank :],
+            *(p // sweep.stride for p, sweep in zip(starts(i[2:]), sweeps, strict=True)),
+        ),
+        padding=0,
+    )
+    shape = terms.shape[2:]
+    misses = total(p % sweep.stride for p, sweep in zip(starts(coordinates(shape)), sweeps, strict=True))
+    terms = builder.apply("select", builder.apply("equal", builder.index(misses, shape), 0), terms, 0)
+    return builder.reduce("sum", terms, range(2 + rank, terms.rank), keepdims=False)

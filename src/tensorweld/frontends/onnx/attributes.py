@@ -28,6 +28,16 @@ def integers(value: Any) -> tuple[int, ...]:
     return tuple(map(integer, value))
 
 
+def reals(value: Any) -> tuple[float, ...]:
+    return tuple(map(real, value))
+
+
+def texts(value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple) or not all(isinstance(text, bytes | str) for text in value):
+        raise TypeError("a list of strings is needed")
+    return tuple(text.decode(errors="replace") if isinstance(text, bytes) else text for text in value)
+
+
 def choice(*values: Hashable, meaning: Mapping[Any, Hashable] | None = None) -> Callable[[Any], Hashable]:
     """Takes one of `values` as it is, or a key of `meaning` for what that gives."""
     table = {**{value: value for value in values}, **(meaning or {})}
@@ -48,6 +58,10 @@ def float_type(code: int) -> DType:
     if element_type(code) not in FLOATS:
         raise ValueError("a floating-point type is needed")
     return element_type(code)
+
+
+def optional_float_type(code: int) -> DType | None:
+    return float_type(code) if code else None
 
 
 def stored(value: Any) -> StoredTensor:

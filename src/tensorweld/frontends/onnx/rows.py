@@ -5,34 +5,59 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.adapters import Adapter, Attribute, Known, Port, Registry, Tensor
 from tensorweld.frontends.onnx.attributes import (
     choice,
     flag,
-    float_type,
     integer,
     integers,
     literal,
-    optional_type,
     real,
     stored,
 )
+from tensorweld.frontends.onnx.ports import (
+    ANY,
+    APPROXIMATE,
+    AXES,
+    AXES_INPUT,
+    BLOCKS,
+    CONVOLUTION,
+    EPSILON,
+    FLOAT,
+    FLOAT8_ROUNDING,
+    INDEX_TYPES,
+    INDICES,
+    INTEGER,
+    KEEPDIMS,
+    NUMBER,
+    OLDEST_OPSET,
+    ORDER,
+    PAD_MODE,
+    POOL,
+    STASH,
+    TRUTH,
+    alpha,
+    axis,
+    composite,
+    optional,
+    row,
+    sizes,
+    variadic,
+)
+from tensorweld.frontends.onnx.rows_layers import LAYER_ROWS
+from tensorweld.frontends.onnx.rows_microsoft import MICROSOFT_ROWS
+from tensorweld.frontends.onnx.rows_quantization import QUANTIZATION_ROWS
+from tensorweld.frontends.onnx.rows_signals import SIGNAL_ROWS
 from tensorweld.frontends.onnx.tensors import StoredTensor, element_type
 from tensorweld.ir.builder import Composite, GraphBuilder
 from tensorweld.ir.dtypes import (
-    ALL,
     BOOL,
     FLOAT32,
     FLOATS,
-    INT8,
-    INT32,
     INT64,
-    INTEGERS,
     NUMBERS,
-    UINT8,
 )
 from tensorweld.ir.graph import Node
 from tensorweld.ir.symbolic import Shape
@@ -43,15 +68,14 @@ from tensorweld.ops import (
     movement,
     normalization,
     products,
-    quantization,
     reductions,
-    resampling,
     windows,
 )
 from tensorweld.ops.common import require
 from tensorweld.ops.transposed_convolution import transposed_convolution
 
-OLDEST_OPSET = 7
+__all__ = ["NEWEST_OPSET", "OLDEST_OPSET", "REGISTRY"]
+
 NEWEST_OPSET = 29
 
 # Ops that only ONNX has
@@ -74,65 +98,6 @@ def dropout(
     if training and ratio != 0:
         raise UnsupportedError(f"{builder.origin}: random dropout is not supported; export the model for inference.")
     return x, builder.fill(True, BOOL, x.shape)
-
-
-# Inputs and attributes that many rows share
-
-ANY, FLOAT, NUMBER, INTEGER = Tensor(ALL), Tensor(FLOATS), Tensor(NUMBERS), Tensor(INTEGERS)
-TRUTH = Tensor(frozenset({BOOL}))
-INDEX_TYPES = frozenset({INT32, INT64})
-INDICES = Tensor(INDEX_TYPES)
-BYTES = Tensor(frozenset({INT8, UINT8}))
-
-
-def optional(port: Tensor) -> Tensor:
-    return Tensor(port.dtypes, "optional")
-
-
-def variadic(port: Tensor) -> Tensor:
-    return Tensor(port.dtypes, "variadic")
-
-
-def sizes(name: str, presence: Literal["required", "optional"] = "required") -> Known:
-    return Known(name, INDEX_TYPES, presence, symbolic=True)
-
-
-def axis(default: int) -> Attribute:
-    return Attribute("axis", integer, default)
-
-
-def alpha(default: float) -> Attribute:
-    return Attribute("alpha", real, default)
-
-
-AXES_INPUT = Known("axes", INDEX_TYPES, "optional")
-AXES = Attribute("axes", integers, None)
-KEEPDIMS = Attribute("keepdims", flag, True)
-EPSILON = Attribute("epsilon", real, 1e-5)
-STASH = Attribute("stash_type", float_type, FLOAT32, "precision")
-APPROXIMATE = Attribute("approximate", choice("none", "tanh"), "none")
-ORDER = Attribute("p", integer, 2, "order")
-PAD_MODE = Attribute("mode", choice("constant", "reflect", "edge", "wrap"), "constant")
-BLOCKS = [
-    Attribute("blocksize", integer, to="block"),
-    Attribute("mode", choice(meaning={"DCR": False, "CRD": True}), False, "channels_first"),
-]
-WINDOW = [
-    *(Attribute(name, integers, None) for name in ("strides", "dilations", "pads")),
-    Attribute("auto_pad", choice("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", meaning={"": "NOTSET"}), "NOTSET"),
-]
-CONVOLUTION = [*WINDOW, Attribute("group", integer, 1, "groups"), Attribute("kernel_shape", integers, None, "kernel")]
-POOL = [*WINDOW, Attribute("kernel_shape", integers, to="kernel"), Attribute("ceil_mode", flag, False)]
-QUANTIZATION = [
-    axis(1),
-    Attribute("block_size", integer, 0, "block"),
-    Attribute("output_dtype", optional_type, None, "dtype"),
-]
-# These concern only the 8-bit floats.
-FLOAT8_ROUNDING = ("saturate", "round_mode")
-
-row = partial(Adapter, since=OLDEST_OPSET)
-composite = partial(row, composite=True)
 
 
 def primitive(op: str, name: str, *inputs: Port, since: int = OLDEST_OPSET) -> Adapter:
@@ -316,23 +281,7 @@ _MOVEMENT = [
     row("Pad", movement.pad, [ANY, sizes("pads"), optional(ANY), AXES_INPUT], [PAD_MODE], since=11),
     row("DepthToSpace", movement.depth_to_space, [ANY], BLOCKS),
     row("SpaceToDepth", movement.space_to_depth, [ANY], BLOCKS),
-    composite(
-        "Resize",
-        resampling.resize,
-        [NUMBER, optional(FLOAT), Known("scales", FLOATS, "optional"), sizes("sizes", "optional")],
-        [
-            AXES,
-            Attribute("mode", choice("nearest", "linear", "cubic"), "nearest"),
-            Attribute("coordinate_transformation_mode", choice(*resampling.ALIGNMENTS), "half_pixel", "alignment"),
-            Attribute("nearest_mode", choice(*resampling.ROUNDINGS), "round_prefer_floor", "rounding"),
-            Attribute("keep_aspect_ratio_policy", choice("stretch", "not_larger", "not_smaller"), "stretch", "aspect"),
-            Attribute("antialias", flag, False),
-            Attribute("exclude_outside", flag, False),
-            Attribute("cubic_coeff_a", real, -0.75, "cubic_coefficient"),
-        ],
-        since=11,
-        inert=["extrapolation_value"],  # Only cropping uses it.
-    ),
+    row("CenterCropPad", movement.crop_or_pad_centre, [ANY, sizes("shape")], [AXES]),
 ]
 
 _INDEXING = [
@@ -370,6 +319,19 @@ _INDEXING = [
         [Attribute("k", integer, 0, "diagonal"), Attribute("dtype", element_type, None)],
     ),
     row("OneHot", indexing.one_hot, [NUMBER, Known("depth", NUMBERS, scalar=True), ANY], [axis(-1)], since=11),
+    row(
+        "OneHot",
+        partial(indexing.one_hot, wraps=False),
+        [NUMBER, Known("depth", NUMBERS, scalar=True), ANY],
+        [axis(-1)],
+        until=11,
+    ),
+    row(
+        "ReverseSequence",
+        indexing.reverse_prefixes,
+        [ANY, INDICES],
+        [Attribute("batch_axis", integer, 1), Attribute("time_axis", integer, 0)],
+    ),
 ]
 
 _REDUCTIONS = [
@@ -445,6 +407,13 @@ _PRODUCTS = [
         ],
     ),
     composite("Einsum", products.einsum, [variadic(NUMBER)], [Attribute("equation", str)]),
+    composite(
+        "GroupedMatMul",
+        products.grouped_matmul,
+        [FLOAT, FLOAT, INDICES, optional(FLOAT)],
+        [Attribute("transB", flag, False, "transpose_right")],
+    ),
+    composite("Det", products.determinant, [FLOAT]),
     composite("Conv", windows.convolution, [FLOAT, FLOAT, optional(FLOAT)], CONVOLUTION),
     composite(
         "ConvTranspose",
@@ -465,22 +434,18 @@ _PRODUCTS = [
     composite("GlobalLpPool", windows.global_norm_pool, [FLOAT], [ORDER]),
 ]
 
-_QUANTIZATION = [
-    composite(
-        "QuantizeLinear",
-        quantization.quantize,
-        [NUMBER, NUMBER, optional(INTEGER)],
-        [*QUANTIZATION, Attribute("precision", lambda code: float_type(code) if code else None, None)],
-        inert=FLOAT8_ROUNDING,
-    ),
-    composite("DequantizeLinear", quantization.dequantize, [INTEGER, FLOAT, optional(INTEGER)], QUANTIZATION),
-    composite("DynamicQuantizeLinear", quantization.quantize_dynamically, [Tensor(frozenset({FLOAT32}))]),
-    composite("MatMulInteger", quantization.integer_matmul, [BYTES, BYTES, optional(BYTES), optional(BYTES)]),
-    composite(
-        "ConvInteger", quantization.integer_convolution, [BYTES, BYTES, optional(BYTES), optional(BYTES)], CONVOLUTION
-    ),
-]
-
 REGISTRY = Registry(
-    [*_ARITHMETIC, *_ACTIVATIONS, *_MOVEMENT, *_INDEXING, *_REDUCTIONS, *_NORMALIZATIONS, *_PRODUCTS, *_QUANTIZATION]
+    [
+        *_ARITHMETIC,
+        *_ACTIVATIONS,
+        *_MOVEMENT,
+        *_INDEXING,
+        *_REDUCTIONS,
+        *_NORMALIZATIONS,
+        *_PRODUCTS,
+        *QUANTIZATION_ROWS,
+        *LAYER_ROWS,
+        *SIGNAL_ROWS,
+        *MICROSOFT_ROWS,
+    ]
 )

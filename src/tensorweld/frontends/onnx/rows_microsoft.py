@@ -1,0 +1,138 @@
+"""The ops that ONNX Runtime's optimisers and quantisers write into transformer files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from tensorweld.frontends.adapters import Adapter, Attribute, Port, Tensor
+from tensorweld.frontends.onnx.attributes import choice, flag, integer, integers, real
+from tensorweld.frontends.onnx.ports import (
+    BYTES,
+    EPSILON,
+    FLOAT,
+    INDICES,
+    ROTATION,
+    STASH,
+    alpha,
+    axis,
+    composite,
+    optional,
+    size,
+)
+from tensorweld.ir.builder import Composite
+from tensorweld.ir.dtypes import FLOAT32, FLOATS, UINT8
+from tensorweld.ops import activations, packing, quantization
+from tensorweld.ops import transformer_layers as layers
+
+_MAYBE_FLOAT, _MAYBE_INDICES = optional(FLOAT), optional(INDICES)
+_SMALL_EPSILON = Attribute("epsilon", real, 1e-12)
+_HEADS = [Attribute("num_heads", integer, to="heads"), Attribute("scale", real, 0.0)]
+_MASKING = [Attribute("unidirectional", flag, False, "causal"), Attribute("mask_filter_value", real, -1e4, "penalty")]
+
+
+def _row(
+    op: str,
+    function: Composite,
+    inputs: Sequence[Port],
+    attributes: Sequence[Attribute] = (),
+    *,
+    inert: Sequence[str] = (),
+    **fixed: Sequence[object],
+) -> Adapter:
+    """`fixed` gives the attributes that are supported only at the values that switch them off."""
+    return composite(f"com.microsoft.{op}", function, inputs, attributes, since=1, inert=inert, fixed=fixed)
+
+
+MICROSOFT_ROWS = [
+    _row("Gelu", partial(layers.biased_gelu, approximate="none"), [FLOAT]),
+    _row("BiasGelu", partial(layers.biased_gelu, approximate="none"), [FLOAT, FLOAT]),
+    _row("FastGelu", partial(layers.biased_gelu, approximate="tanh"), [FLOAT, _MAYBE_FLOAT]),
+    _row("QuickGelu", activations.swish, [FLOAT], [alpha(1.702)]),
+    _row(
+        "FusedMatMul",
+        layers.scaled_matmul,
+        [FLOAT, FLOAT],
+        [
+            alpha(1.0),
+            Attribute("transA", flag, False, "transpose_left"),
+            Attribute("transB", flag, False, "transpose_right"),
+        ],
+        transBatchA=[0],
+        transBatchB=[0],
+    ),
+    # This one is written in the default domain, though the standard lacks it.
+    composite("SimplifiedLayerNormalization", layers.rms_norm_with_factor, [FLOAT, FLOAT], [axis(-1), EPSILON, STASH]),
+    _row("SkipLayerNormalization", layers.skip_layer_norm, [*[FLOAT] * 3, *[_MAYBE_FLOAT] * 2], [_SMALL_EPSILON]),
+    _row("SkipSimplifiedLayerNormalization", layers.skip_rms_norm, [*[FLOAT] * 3, _MAYBE_FLOAT], [_SMALL_EPSILON]),
+    _row(
+        "EmbedLayerNormalization",
+        layers.embed_layer_norm,
+        [INDICES, _MAYBE_INDICES, FLOAT, FLOAT, _MAYBE_FLOAT, FLOAT, FLOAT, _MAYBE_INDICES, _MAYBE_INDICES],
+        [_SMALL_EPSILON],
+        inert=["mask_index_type"],  # It tells shape inference whether the second output is used.
+    ),
+    _row(
+        "Attention",
+        layers.projected_attention,
+        [FLOAT, FLOAT, _MAYBE_FLOAT, _MAYBE_INDICES, _MAYBE_FLOAT, _MAYBE_FLOAT],
+        [*_HEADS, *_MASKING, Attribute("qkv_hidden_sizes", integers, None, "widths")],
+        inert=["rotary_embedding_dim"],
+        do_rotary=[0],
+        past_present_share_buffer=[0],
+    ),
+    _row(
+        "MultiHeadAttention",
+        layers.multi_head_attention,
+        [*[FLOAT] * 3, _MAYBE_FLOAT, _MAYBE_INDICES, *[_MAYBE_FLOAT] * 3],
+        [*_HEADS, *_MASKING],
+    ),
+    _row(
+        "GroupQueryAttention",
+        layers.grouped_query_attention,
+        [FLOAT, *[_MAYBE_FLOAT] * 4, INDICES, size("total"), _MAYBE_FLOAT, _MAYBE_FLOAT, _MAYBE_INDICES, _MAYBE_FLOAT],
+        [
+            *_HEADS,
+            Attribute("kv_num_heads", integer, to="key_heads"),
+            Attribute("softcap", real, 0.0, "cap"),
+            Attribute("local_window_size", integer, -1, "window"),
+            Attribute("do_rotary", flag, False, "rotary"),
+            Attribute("rotary_interleaved", flag, False, "interleaved"),
+        ],
+        smooth_softmax=[0, -1],
+        qk_output=[0],
+        causal=[1],
+        sliding_window_cache=[0],
+    ),
+    _row(
+        "RotaryEmbedding",
+        layers.rotary_embedding_from,
+        [FLOAT, INDICES, FLOAT, FLOAT],
+        ROTATION,
+        scale=[1],
+        is_packed_batching=[0],
+    ),
+    _row(
+        "MatMulNBits",
+        packing.packed_matmul,
+        [FLOAT, Tensor(frozenset({UINT8})), FLOAT, Tensor(FLOATS | {UINT8}, "optional"), _MAYBE_INDICES, _MAYBE_FLOAT],
+        [
+            Attribute("K", integer, to="depth"),
+            Attribute("N", integer, to="columns"),
+            Attribute("bits", choice(2, 4, 8), 4),
+            Attribute("block_size", integer, to="block"),
+        ],
+        inert=["accuracy_level"],  # It is the least accuracy allowed, and we keep the input's own.
+        weight_prepacked=[0],
+    ),
+    _row(
+        "MatMulIntegerToFloat",
+        quantization.integer_matmul_to_float,
+        [BYTES, BYTES, FLOAT, FLOAT, optional(BYTES), optional(BYTES), _MAYBE_FLOAT],
+    ),
+    _row(
+        "DynamicQuantizeMatMul",
+        quantization.dynamic_matmul,
+        [Tensor(frozenset({FLOAT32})), BYTES, FLOAT, optional(BYTES), _MAYBE_FLOAT],
+    ),
+]

@@ -1,0 +1,228 @@
+"""Attention and rotary embeddings. Heads are laid out as (batch, head, position, feature).
+
+Attention is two contractions around a softmax, which is what `fusion/attention.py` joins into one kernel.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from tensorweld.ir.builder import GraphBuilder
+from tensorweld.ir.dtypes import BOOL, FLOAT64, INT64, DType, compute_type
+from tensorweld.ir.graph import Node, coordinates
+from tensorweld.ir.symbolic import Size
+from tensorweld.ops.common import plus, require, require_rank, scaled, shaped, stack, widen
+from tensorweld.ops.indexing import gather, positions
+from tensorweld.ops.normalization import softmax
+
+
+class Stages(NamedTuple):
+    """The scores after each step, and the values that they mix."""
+
+    products: Node
+    capped: Node
+    biased: Node
+    weights: Node
+    mixed: Node
+
+
+def split_heads(builder: GraphBuilder, x: Node, heads: int | None, name: str) -> Node:
+    """From (batch, position, head * feature)."""
+    require_rank(builder, x, name, 3)
+    width = builder.shapes.specialize(x.shape[2])
+    require(builder, heads is not None and heads > 0, f"its {name} needs a positive number of heads")
+    assert heads is not None
+    require(builder, width % heads == 0, f"the {width} features of its {name} do not divide into {heads} heads")
+    return builder.transpose(builder.reshape(x, (*x.shape[:2], heads, width // heads)), (0, 2, 1, 3))
+
+
+def join_heads(builder: GraphBuilder, x: Node) -> Node:
+    batch, heads, length, depth = x.shape
+    return builder.reshape(builder.transpose(x, (0, 2, 1, 3)), (batch, length, heads * depth))
+
+
+def repeat_heads(builder: GraphBuilder, x: Node, heads: Size) -> Node:
+    """Each head serves equally many neighbours among `heads`."""
+    own, wanted = builder.shapes.specialize(x.shape[1]), builder.shapes.specialize(heads)
+    require(builder, own > 0 and wanted % own == 0, f"{wanted} heads cannot share {own} equally")
+    shape = (x.shape[0], heads, *x.shape[2:])
+    return builder.view(x, shape, lambda i: (i[0], i[1] // (wanted // own), *i[2:]), covers=True)
+
+
+def after_past(builder: GraphBuilder, past: Node | None, new: Node) -> Node:
+    return new if past is None else builder.concat([past, new], 2)
+
+
+def key_positions(builder: GraphBuilder, keys: Size) -> Node:
+    return positions(builder, (keys,), 0)
+
+
+def per_batch(builder: GraphBuilder, numbers: Node, batch: Size) -> Node:
+    """One integer for each entry of the batch, ready to broadcast over the scores."""
+    return builder.reshape(builder.cast(numbers, INT64), (batch, 1, 1, 1))
+
+
+def barred(builder: GraphBuilder, bias: Node | None, allowed: Node, dtype: DType) -> Node:
+    """The bias, with minus infinity where a query may not see a key."""
+    return builder.apply("select", allowed, builder.fill(0, dtype) if bias is None else bias, -math.inf)
+
+
+def within_window(
+    builder: GraphBuilder, queries: Size, keys: Size, offset: Size | Node, *, back: int = -1, ahead: int = -1
+) -> Node:
+    """Whether a key is at most so far from the query, which lies at its own number plus `offset`. -1 is no limit."""
+    row, column = coordinates((queries, keys))
+    if isinstance(offset, Node):
+        distance = builder.apply("sub", builder.index(column - row, (queries, keys)), offset)
+    else:
+        distance = builder.index(column - row - offset, (queries, keys))
+    early, late = builder.apply("less_equal", -back, distance), builder.apply("less_equal", distance, ahead)
+    return late if back < 0 else early if ahead < 0 else builder.apply("and", early, late)
+
+
+def attend(
+    builder: GraphBuilder,
+    query: Node,
+    key: Node,
+    value: Node,
+    bias: Node | None,
+    *,
+    scale: float | None,
+    cap: float = 0.0,
+    precision: DType | None = None,
+    may_see_nothing: bool = False,
+) -> Stages:
+    """16-bit floats are widened. With `may_see_nothing`, a query whose bias bars every key gives zeros."""
+    for name, node in (("query", query), ("key", key), ("value", value)):
+        require_rank(builder, node, name, 4)
+    batch, heads, _, depth = query.shape
+    key = shaped(builder, key, (batch, *key.shape[1:3], depth), "key")
+    value = shaped(builder, value, (*key.shape[:3], value.shape[3]), "value")
+    if scale is None:
+        scale = 1 / math.sqrt(max(builder.shapes.specialize(depth), 1))
+    query, key = widen(builder, query), repeat_heads(builder, widen(builder, key), heads)
+    products = scaled(builder, builder.contract(query, (0, 1, 2, 4), key, (0, 1, 3, 4), (0, 1, 2, 3)), scale)
+    capped = scaled(builder, builder.apply("tanh", builder.apply("div", products, cap)), cap) if cap > 0 else products
+    biased = plus(builder, capped, bias)
+    weights = softmax(builder, builder.cast(biased, FLOAT64) if precision == FLOAT64 else biased, axis=-1)
+    if bias is not None and may_see_nothing:
+        best = builder.reduce("max", bias, [-1]) if bias.rank else bias
+        weights = builder.apply("select", builder.apply("equal", best, -math.inf), 0, weights)
+    weights = builder.cast(weights, query.dtype)
+    value = repeat_heads(builder, builder.cast(value, query.dtype), heads)
+    mixed = builder.contract(weights, (0, 1, 2, 3), value, (0, 1, 3, 4), (0, 1, 2, 4))
+    return Stages(products, capped, biased, weights, mixed)
+
+
+def attention(
+    builder: GraphBuilder,
+    query: Node,
+    key: Node,
+    value: Node,
+    mask: Node | None,
+    past_key: Node | None,
+    past_value: Node | None,
+    lengths: Node | None = None,
+    *,
+    heads: int | None,
+    key_heads: int | None,
+    causal: bool,
+    scale: float | None,
+    cap: float,
+    precision: DType | None,
+    stage: int,
+    back: int = -1,
+    ahead: int = -1,
+    mask_broadcasts: bool = False,
+) -> tuple[Node, Node, Node, Node]:
+    """The result, the keys and values with the past ones, and the scores at `stage`.
+
+    `lengths` counts the keys that are no padding. Keys beyond the mask's end are barred, but with
+    `mask_broadcasts` a mask of one column serves them all.
+    """
+    require_rank(builder, query, "query", 3, 4)
+    require(builder, (past_key is None) == (past_value is None), "past keys and past values must come together")
+    require(builder, past_key is None or lengths is None, "it takes past keys or the keys' lengths, not both")
+    require(builder, min(back, ahead) >= -1, "the size of a window cannot be below -1")
+    joined = query.rank == 3
+    if joined:
+        query = split_heads(builder, query, heads, "query")
+        key, value = split_heads(builder, key, key_heads, "key"), split_heads(builder, value, key_heads, "value")
+    require_rank(builder, key, "key", 4)
+    key, value = after_past(builder, past_key, key), after_past(builder, past_value, value)
+    (batch, _, queries, _), keys, dtype = query.shape, key.shape[2], compute_type(query.dtype)
+    bias = None
+    if mask is not None:
+        bias = barred(builder, None, mask, dtype) if mask.dtype == BOOL else builder.cast(mask, dtype)
+        whole = not bias.rank or builder.shapes.equal(bias.shape[-1], keys, expected=True)
+        if not whole and not (mask_broadcasts and builder.shapes.equal(bias.shape[-1], 1)):
+            require(builder, builder.shapes.at_least(keys, bias.shape[-1]), "its mask is longer than the keys")
+            bias = builder.pad(bias, [0] * bias.rank, [*[0] * (bias.rank - 1), keys - bias.shape[-1]], -math.inf)
+    offset: Size | Node = 0 if past_key is None else past_key.shape[2]
+    if lengths is not None:
+        lengths = per_batch(builder, lengths, batch)
+        bias = barred(builder, bias, builder.apply("less", key_positions(builder, keys), lengths), dtype)
+        offset = builder.apply("sub", lengths, builder.index(queries))
+    may_see_nothing = bias is not None or back >= 0
+    if causal or max(back, ahead) >= 0:
+        near = within_window(builder, queries, keys, offset, back=back, ahead=0 if causal else ahead)
+        bias = barred(builder, bias, near, dtype)
+    stages = attend(
+        builder, query, key, value, bias, scale=scale, cap=cap, precision=precision, may_see_nothing=may_see_nothing
+    )
+    result = builder.cast(stages.mixed, query.dtype)
+    return join_heads(builder, result) if joined else result, key, value, builder.cast(stages[stage], query.dtype)
+
+
+def rotate(builder: GraphBuilder, x: Node, cosines: Node, sines: Node, *, interleaved: bool) -> Node:
+    """Turns pairs of each head's first features by angles given for each (batch, position, pair).
+
+    A pair is two neighbours if `interleaved`, and else has one feature in each half of those that turn.
+    """
+    require_rank(builder, cosines, "cosines", 3)
+    pairs, depth = builder.shapes.specialize(cosines.shape[2]), builder.shapes.specialize(x.shape[3])
+    require(builder, 0 < 2 * pairs <= depth, f"a head of {depth} features has no {pairs} pairs to turn")
+    wide, (batch, heads, length, _) = widen(builder, x), x.shape
+
+    def member(which: int) -> Node:
+        return builder.slice(wide, 3, which, pairs, 2) if interleaved else builder.slice(wide, 3, which * pairs, pairs)
+
+    def for_each_head(table: Node) -> Node:
+        table = builder.broadcast(builder.cast(table, wide.dtype), (batch, length, pairs))
+        return builder.view(table, (batch, heads, length, pairs), lambda i: (i[0], *i[2:]), covers=True)
+
+    real, imaginary, cosines, sines, apply = member(0), member(1), *map(for_each_head, (cosines, sines)), builder.apply
+    turned = [
+        apply("sub", apply("mul", real, cosines), apply("mul", imaginary, sines)),
+        apply("add", apply("mul", real, sines), apply("mul", imaginary, cosines)),
+    ]
+    if interleaved:
+        turned = [builder.reshape(stack(builder, turned, 4), (batch, heads, length, 2 * pairs))]
+    return builder.cast(builder.concat([*turned, builder.slice(wide, 3, 2 * pairs, depth - 2 * pairs)], 3), x.dtype)
+
+
+def angles_at(builder: GraphBuilder, table: Node, places: Node) -> Node:
+    require_rank(builder, table, "tables of cosines and sines", 2)
+    return gather(builder, table, places, axis=0)
+
+
+def rotary_embedding(
+    builder: GraphBuilder,
+    x: Node,
+    cosines: Node,
+    sines: Node,
+    places: Node | None,
+    *,
+    interleaved: bool,
+    heads: int,
+    turning: int,
+) -> Node:
+    """`places` picks rows of the tables. `turning` counts the features that turn, where 0 is all."""
+    require_rank(builder, x, "input", 3, 4)
+    split = x if x.rank == 4 else split_heads(builder, x, heads, "input")
+    if places is not None:
+        cosines, sines = angles_at(builder, cosines, places), angles_at(builder, sines, places)
+    cosines = shaped(builder, cosines, (*cosines.shape[:2], (turning or split.shape[3]) // 2), "cosines")
+    result = rotate(builder, split, cosines, sines, interleaved=interleaved)
+    return result if x.rank == 4 else join_heads(builder, result)

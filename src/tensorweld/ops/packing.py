@@ -1,0 +1,126 @@
+"""Small integers packed into words, lowest bit first, and products with weights that are stored so."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorweld.errors import UnsupportedError
+from tensorweld.ir.builder import GraphBuilder
+from tensorweld.ir.dtypes import FLOATS, INT64, UINT8, DType
+from tensorweld.ir.graph import Node, coordinates
+from tensorweld.ir.symbolic import Size, ceil_div
+from tensorweld.ops.common import plus, require, shaped, widen
+from tensorweld.ops.products import matmul
+
+
+def reinterpret(builder: GraphBuilder, x: Node, *, dtype: DType) -> Node:
+    """The same bits, as another type."""
+    require(builder, x.dtype.itemsize == dtype.itemsize, f"{x.dtype} and {dtype} differ in width")
+    if x.dtype != dtype and (x.dtype in FLOATS or dtype in FLOATS):
+        raise UnsupportedError(f"{builder.origin}: reading the bits of {x.dtype} as {dtype} is not supported.")
+    return builder.cast(x, dtype)
+
+
+def _resized(builder: GraphBuilder, x: Node, length: Size) -> Node:
+    """With its last axis cut, or filled up with zeros."""
+    return builder.pad(x, [0] * x.rank, [*[0] * (x.rank - 1), length - x.shape[-1]])
+
+
+def _fields(builder: GraphBuilder, words: Node, bits: int, count: int) -> Node:
+    """Each word of the last axis as its lowest `count` fields of so many bits."""
+    shifts = builder.cast(builder.index(coordinates((count,))[0] * bits, (count,)), words.dtype)
+    fields = builder.apply("shift_right", builder.reshape(words, (*words.shape, 1)), shifts)
+    return builder.reshape(builder.apply("and", fields, (1 << bits) - 1), (*words.shape[:-1], words.shape[-1] * count))
+
+
+def _powers(builder: GraphBuilder, radix: int, count: int) -> Node:
+    return builder.constant(radix ** np.arange(count, dtype=INT64))
+
+
+def _numbers(builder: GraphBuilder, digits: Node, radix: int, count: int, numbers: Size) -> Node:
+    """So many numbers of `count` digits each, from the last axis."""
+    digits = _resized(builder, builder.cast(digits, INT64), numbers * count)
+    digits = builder.reshape(digits, (*digits.shape[:-1], numbers, count))
+    return builder.reduce("sum", builder.apply("mul", digits, _powers(builder, radix, count)), [-1], keepdims=False)
+
+
+def _format(builder: GraphBuilder, bits: int | None, radix: int | None, group: int | None) -> tuple[int, int, int]:
+    """The radix, the digits in a group, and the bits that a group takes."""
+    if bits is not None:
+        require(builder, radix is None and group is None and 1 <= bits <= 8, "bits must be from 1 to 8, and come alone")
+        return 1 << bits, 1, bits
+    require(builder, radix is not None and group is not None, "it needs bits, or else a radix and a group size")
+    assert radix is not None and group is not None
+    fitting = 2 <= radix <= 256 and 0 < group < 63 and radix**group < 1 << 63
+    require(builder, fitting, f"groups of {group} digits in radix {radix} cannot be packed")
+    return radix, group, (radix**group - 1).bit_length()
+
+
+def _swapped(builder: GraphBuilder, x: Node, axis: int) -> Node:
+    order, axis = list(range(x.rank)), builder.axis(axis, x.rank)
+    order[axis], order[-1] = order[-1], order[axis]
+    return builder.transpose(x, order)
+
+
+def pack(
+    builder: GraphBuilder, x: Node, *, axis: int, bits: int | None, radix: int | None, group: int | None, dtype: DType
+) -> Node:
+    radix, group, width = _format(builder, bits, radix, group)
+    x, word = _swapped(builder, x, axis), 8 * dtype.itemsize
+    stream = _fields(builder, _numbers(builder, x, radix, group, ceil_div(x.shape[-1], group)), 1, width)
+    words = _numbers(builder, stream, 2, word, ceil_div(stream.shape[-1], word))
+    return _swapped(builder, builder.cast(words, dtype), axis)
+
+
+def unpack(
+    builder: GraphBuilder, x: Node, *, count: Size, axis: int, bits: int | None, radix: int | None, group: int | None
+) -> Node:
+    radix, group, width = _format(builder, bits, radix, group)
+    require(builder, builder.shapes.at_least(count, 0), "its count cannot be negative")
+    x, word, groups = _swapped(builder, x, axis), 8 * x.dtype.itemsize, ceil_div(count, group)
+    x = shaped(builder, x, (*x.shape[:-1], ceil_div(groups * width, word)), "input, with the packed axis last,")
+    codes = _numbers(builder, _fields(builder, x, 1, word), 2, width, groups)
+    digits = builder.apply("div", builder.reshape(codes, (*codes.shape, 1)), _powers(builder, radix, group))
+    digits = builder.reshape(builder.apply("mod", digits, radix), (*x.shape[:-1], groups * group))
+    return _swapped(builder, builder.cast(_resized(builder, digits, count), UINT8), axis)
+
+
+def packed_matmul(
+    builder: GraphBuilder,
+    x: Node,
+    weights: Node,
+    scales: Node,
+    zeros: Node | None,
+    block_numbers: Node | None,
+    bias: Node | None,
+    *,
+    depth: int,
+    columns: int,
+    bits: int,
+    block: int,
+) -> Node:
+    """Each column's weights come in blocks that have a scale and a zero point, by default the middle code.
+
+    Zero points of uint8 are packed as the weights are. `block_numbers` assigns rows to blocks in another order.
+    """
+    require(builder, min(depth, columns, block) > 0 and block * bits % 8 == 0, "its sizes or block size are invalid")
+    blocks, wide = ceil_div(depth, block), widen(builder, x)
+
+    def codes(packed: Node, count: Size) -> Node:
+        packed = builder.reshape(packed, (columns, ceil_div(count * bits, 8)))
+        return _fields(builder, packed, bits, 8 // bits)
+
+    def for_each_row(table: Node) -> Node:
+        table = builder.cast(table, wide.dtype)
+        if block_numbers is None:
+            return builder.view(table, (columns, depth), lambda i: (i[0], i[1] // block))
+        numbers = _resized(builder, builder.reshape(block_numbers, (block_numbers.size,)), depth)
+        return builder.gather(table, (columns, depth), lambda i: (i[0], numbers))
+
+    if zeros is None:
+        zeros = builder.fill(1 << bits - 1, wide.dtype, (columns, blocks))
+    zeros = codes(zeros, blocks) if zeros.dtype == UINT8 else builder.reshape(zeros, (columns, blocks))
+    steps = builder.cast(builder.slice(codes(weights, blocks * block), 1, 0, depth), wide.dtype)
+    steps = builder.apply("sub", steps, for_each_row(zeros))
+    right = builder.apply("mul", steps, for_each_row(builder.reshape(scales, (columns, blocks))))
+    return builder.cast(plus(builder, matmul(builder, wide, builder.transpose(right, (1, 0))), bias), x.dtype)

@@ -1,0 +1,294 @@
+"""Layers that carry a state from step to step. They are unrolled, so each length of sequence is compiled apart."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tensorweld.errors import UnsupportedError
+from tensorweld.ir.builder import GraphBuilder
+from tensorweld.ir.graph import Node
+from tensorweld.ir.symbolic import Size
+from tensorweld.ops import activations
+from tensorweld.ops.arithmetic import clip_to_numbers, primitive
+from tensorweld.ops.attention import join_heads, repeat_heads, split_heads
+from tensorweld.ops.common import part, plus, require, require_rank, scaled, shaped, stack, widen
+from tensorweld.ops.windows import convolution
+
+# Compiling takes time in proportion to the steps.
+MOST_STEPS = 4096
+
+Activation: TypeAlias = Callable[[Node], Node]
+States: TypeAlias = Sequence[Node]
+
+
+def _affine(builder: GraphBuilder, x: Node, *, alpha: float, beta: float) -> Node:
+    return builder.apply("add", scaled(builder, x, alpha), beta)
+
+
+def _scaled_tanh(builder: GraphBuilder, x: Node, *, alpha: float, beta: float) -> Node:
+    return scaled(builder, builder.apply("tanh", scaled(builder, x, beta)), alpha)
+
+
+# Each function, and the parameters that it takes with their defaults.
+ACTIVATIONS: dict[str, tuple[Callable[..., Node], dict[str, float]]] = {
+    "relu": (activations.relu, {}),
+    "tanh": (functools.partial(primitive, name="tanh"), {}),
+    "sigmoid": (functools.partial(primitive, name="sigmoid"), {}),
+    "affine": (_affine, {"alpha": 1.0, "beta": 0.0}),
+    "leakyrelu": (activations.leaky_relu, {"alpha": 0.01}),
+    "thresholdedrelu": (activations.thresholded_relu, {"alpha": 1.0}),
+    "scaledtanh": (_scaled_tanh, {"alpha": 1.0, "beta": 1.0}),
+    "hardsigmoid": (activations.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
+    "elu": (activations.elu, {"alpha": 1.0}),
+    "softsign": (activations.softsign, {}),
+    "softplus": (activations.softplus, {}),
+}
+
+
+def _steps(builder: GraphBuilder, length: Size) -> int:
+    steps = builder.shapes.specialize(length)
+    if steps > MOST_STEPS:
+        raise UnsupportedError(f"{builder.origin}: {steps} steps are too many; pass at most {MOST_STEPS} in a call.")
+    return steps
+
+
+@dataclass(frozen=True)
+class _Direction:
+    """The parameters of one direction. A tensor's first axis counts the gates."""
+
+    builder: GraphBuilder
+    weights: Node
+    bias: Node | None
+    peepholes: Node | None
+    functions: Sequence[Activation]
+    limit: float | None
+
+    def recur(self, state: Node, first: int, count: int) -> list[Node]:
+        """What the state adds to so many gates."""
+        builder = self.builder
+        sums = builder.contract(state, (0, 3), builder.slice(self.weights, 0, first, count), (1, 2, 3), (0, 1, 2))
+        sums = plus(builder, sums, self.bias and builder.slice(self.bias, 0, first, count))
+        return [part(builder, sums, 1, gate) for gate in range(count)]
+
+    def gate(self, function: int, *terms: Node) -> Node:
+        total = functools.reduce(functools.partial(self.builder.apply, "add"), terms)
+        if self.limit is not None:
+            total = clip_to_numbers(self.builder, total, low=-self.limit, high=self.limit)
+        return self.functions[function](total)
+
+    def peep(self, gate: int, cell: Node) -> list[Node]:
+        builder = self.builder
+        return [] if self.peepholes is None else [builder.apply("mul", cell, part(builder, self.peepholes, 0, gate))]
+
+
+def _plain_step(layer: _Direction, given: Sequence[Node], states: States) -> States:
+    return [layer.gate(0, given[0], *layer.recur(states[0], 0, 1))]
+
+
+def _gated_step(layer: _Direction, given: Sequence[Node], states: States, *, reset_last: bool) -> States:
+    (state,), apply = states, layer.builder.apply
+    recurred = layer.recur(state, 0, 2 + reset_last)
+    update, reset = (layer.gate(0, given[k], recurred[k]) for k in (0, 1))
+    kept = apply("mul", reset, recurred[2]) if reset_last else layer.recur(apply("mul", reset, state), 2, 1)[0]
+    candidate = layer.gate(1, given[2], kept)
+    return [apply("add", apply("mul", apply("sub", 1, update), candidate), apply("mul", update, state))]
+
+
+def _memory_step(layer: _Direction, given: Sequence[Node], states: States, *, coupled: bool) -> States:
+    (state, cell), apply = states, layer.builder.apply
+    sums = list(zip(given, layer.recur(state, 0, 4), strict=True))
+    admit = layer.gate(0, *sums[0], *layer.peep(0, cell))
+    keep = apply("sub", 1, admit) if coupled else layer.gate(0, *sums[2], *layer.peep(2, cell))
+    cell = apply("add", apply("mul", keep, cell), apply("mul", admit, layer.gate(1, *sums[3])))
+    return [apply("mul", layer.gate(0, *sums[1], *layer.peep(1, cell)), layer.functions[2](cell)), cell]
+
+
+def _functions(
+    builder: GraphBuilder, names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+) -> list[Activation]:
+    """Each function that has a parameter takes the next value from that list."""
+    values = {"alpha": iter(alphas), "beta": iter(betas)}
+    return [
+        functools.partial(function, builder, **{key: next(values[key], default) for key, default in defaults.items()})
+        for function, defaults in (ACTIVATIONS[name] for name in names)
+    ]
+
+
+def _unroll(
+    builder: GraphBuilder,
+    step: Callable[[_Direction, Sequence[Node], States], States],
+    gates: int,
+    usual: Sequence[str],
+    operands: tuple[Node, Node, Node, Node | None, Node | None],
+    initial: Sequence[Node | None],
+    peepholes: Node | None = None,
+    *,
+    size: int | None,
+    backwards: Sequence[bool],
+    batch_first: bool,
+    limit: float | None,
+    names: Sequence[str] | None,
+    alphas: Sequence[float],
+    betas: Sequence[float],
+) -> tuple[Node, ...]:
+    """Every step's first state, and then each last state. Past an entry's length its states stay, and it gives 0."""
+    x, weights, recurrent, bias, lengths = operands
+    require_rank(builder, x, "input", 3)
+    require_rank(builder, recurrent, "recurrent weights", 3)
+    dtype, ways = x.dtype, len(backwards)
+    x = widen(builder, builder.transpose(x, (1, 0, 2)) if batch_first else x)
+    (length, batch, features), width = x.shape, size or builder.shapes.specialize(recurrent.shape[2])
+    steps = _steps(builder, length)
+    names = names or [*usual] * ways
+    # One direction may come with the list for two, which is the standard's default for the plain layer.
+    fitting = len(names) in (len(usual) * ways, len(usual) * 2)
+    require(builder, fitting, f"it needs {len(usual)} activations for each direction")
+    functions = _functions(builder, names, alphas, betas)
+
+    def by_gate(node: Node, name: str, count: int, *rest: Size) -> Node:
+        node = builder.cast(shaped(builder, node, (ways, count * width, *rest), name), x.dtype)
+        return builder.reshape(node, (ways, count, width, *rest))
+
+    def first_state(node: Node | None) -> Node:
+        if node is None:
+            return builder.fill(0, x.dtype, (ways, batch, width))
+        node = shaped(builder, node, (batch, ways, width) if batch_first else (ways, batch, width), "initial state")
+        return builder.cast(builder.transpose(node, (1, 0, 2)) if batch_first else node, x.dtype)
+
+    weights, recurrent = (
+        by_gate(weights, "weights", gates, features),
+        by_gate(recurrent, "recurrent weights", gates, width),
+    )
+    bias, peepholes = bias and by_gate(bias, "bias", 2 * gates), peepholes and by_gate(peepholes, "peepholes", 3)
+    lengths = lengths and builder.reshape(shaped(builder, lengths, (batch,), "lengths"), (batch, 1))
+    sequences, finals = [], []
+    for way, backward in enumerate(backwards):
+        biases = [bias and builder.slice(part(builder, bias, 0, way), 0, k * gates, gates) for k in (0, 1)]
+        own = part(builder, recurrent, 0, way), biases[1], peepholes and part(builder, peepholes, 0, way)
+        layer = _Direction(builder, *own, functions[way * len(usual) :], limit)
+        # What the input adds does not depend on the state, so it is one product for all steps.
+        given = builder.contract(x, (0, 1, 4), part(builder, weights, 0, way), (2, 3, 4), (0, 1, 2, 3))
+        given = plus(builder, given, biases[0])
+        states: States = [part(builder, first_state(node), 0, way) for node in initial]
+        results = {}
+        for time in range(steps)[:: -1 if backward else 1]:
+            new = step(layer, [part(builder, part(builder, given, 0, time), 1, k) for k in range(gates)], states)
+            results[time] = new[0]
+            if lengths is not None:
+                running = builder.apply("less", time, lengths)
+                results[time] = builder.apply("select", running, new[0], 0)
+                new = [builder.apply("select", running, *pair) for pair in zip(new, states, strict=True)]
+            states = new
+        sequences.append(_sequence(builder, [results[time] for time in range(steps)], states[0], 0))
+        finals.append(states)
+    sequence = stack(builder, sequences, 1)
+    last = [stack(builder, states, int(batch_first)) for states in zip(*finals, strict=True)]
+    outputs = builder.transpose(sequence, (2, 0, 1, 3)) if batch_first else sequence, *last
+    return tuple(builder.cast(node, dtype) for node in outputs)
+
+
+def _sequence(builder: GraphBuilder, steps: Sequence[Node], like: Node, axis: int) -> Node:
+    if steps:
+        return stack(builder, steps, axis)
+    return builder.fill(0, like.dtype, (*like.shape[:axis], 0, *like.shape[axis:]))
+
+
+def plain_layer(builder: GraphBuilder, *operands: Any, **options: Any) -> tuple[Node, ...]:
+    """The operands are the input, weights, recurrent weights, bias, lengths and initial state."""
+    return _unroll(builder, _plain_step, 1, ["tanh"], operands[:5], operands[5:], **options)
+
+
+def gated_layer(builder: GraphBuilder, *operands: Any, reset_last: bool, **options: Any) -> tuple[Node, ...]:
+    """A GRU. With `reset_last`, the reset gate applies after the product with the recurrent weights."""
+    step = functools.partial(_gated_step, reset_last=reset_last)
+    return _unroll(builder, step, 3, ["sigmoid", "tanh"], operands[:5], operands[5:], **options)
+
+
+def memory_layer(builder: GraphBuilder, *operands: Any, coupled: bool, **options: Any) -> tuple[Node, ...]:
+    """An LSTM, which also takes an initial cell and peepholes. If `coupled`, it forgets as much as it admits."""
+    step = functools.partial(_memory_step, coupled=coupled)
+    return _unroll(builder, step, 4, ["sigmoid", "tanh", "tanh"], operands[:5], operands[5:7], operands[7], **options)
+
+
+def linear_attention(
+    builder: GraphBuilder,
+    query: Node,
+    key: Node,
+    value: Node,
+    past: Node | None,
+    decay: Node | None,
+    rate: Node | None,
+    *,
+    rule: str,
+    heads: int,
+    key_heads: int,
+    value_heads: int,
+    scale: float,
+) -> tuple[Node, Node, Node]:
+    """The result, the last state, and the state after each step. A state is a matrix from keys to values."""
+    require(builder, ("gated" in rule) == (decay is not None), "a decay goes with the gated rules, and only those")
+    require(builder, ("delta" in rule) == (rate is not None), "a beta goes with the delta rules, and only those")
+    require(builder, not value_heads or heads == key_heads, "with value heads, it needs a key head for each query head")
+    dtype, stored, apply = query.dtype, (past or query).dtype, builder.apply
+    memories = value_heads or key_heads
+    query = repeat_heads(builder, split_heads(builder, widen(builder, query), heads, "query"), value_heads or heads)
+    batch, readers, length, depth = query.shape
+
+    def per_memory(node: Node, name: str, count: int, width: Size | None = None) -> Node:
+        node = repeat_heads(builder, split_heads(builder, builder.cast(node, query.dtype), count, name), memories)
+        return shaped(builder, node, (batch, memories, length, width or node.shape[3]), name)
+
+    key, value = per_memory(key, "key", key_heads, depth), per_memory(value, "value", memories)
+    decay = decay and apply("exp", per_memory(decay, "decay", memories))
+    rate = rate and per_memory(rate, "beta", builder.shapes.specialize(rate.shape[-1]) if rate.rank else 1, 1)
+    shape = (batch, memories, depth, value.shape[3])
+    state = (
+        builder.cast(shaped(builder, past, shape, "state"), query.dtype)
+        if past
+        else builder.fill(0, query.dtype, shape)
+    )
+
+    def column(node: Node, time: int) -> Node:
+        return builder.transpose(builder.slice(node, 2, time, 1), (0, 1, 3, 2))
+
+    def recall(cue: Node, memory: Node) -> Node:
+        return builder.reduce("sum", apply("mul", cue, memory), [2])
+
+    results, states = [builder.fill(0, query.dtype, (batch, readers, 0, shape[3]))], []
+    for time in range(_steps(builder, length)):
+        if decay is not None:
+            state = apply("mul", state, builder.broadcast(column(decay, time), shape))
+        written = builder.slice(value, 2, time, 1)
+        if rate is not None:
+            written = apply("mul", column(rate, time), apply("sub", written, recall(column(key, time), state)))
+        state = apply("add", state, apply("mul", column(key, time), written))
+        states.append(state)
+        results.append(recall(column(query, time), repeat_heads(builder, state, readers)))
+    scale = scale or 1 / math.sqrt(max(builder.shapes.specialize(depth), 1))
+    result = join_heads(builder, scaled(builder, builder.concat(results, 2), scale))
+    history = _sequence(builder, states, state, 1)
+    return builder.cast(result, dtype), builder.cast(state, stored), builder.cast(history, stored)
+
+
+def causal_convolution(
+    builder: GraphBuilder, x: Node, weights: Node, bias: Node | None, past: Node | None, *, swish: bool, dilation: int
+) -> tuple[Node, Node]:
+    """Of each channel by itself, after the `past` inputs or zeros. It also gives the past for the next call."""
+    require_rank(builder, x, "input", 3)
+    require_rank(builder, weights, "weights", 3)
+    require(builder, dilation > 0, "its dilation must be positive")
+    channels = builder.shapes.specialize(x.shape[1])
+    weights = shaped(builder, weights, (channels, 1, weights.shape[2]), "weights")
+    shape = (*x.shape[:2], (weights.shape[2] - 1) * dilation)
+    whole = builder.concat([shaped(builder, past, shape, "state") if past else builder.fill(0, x.dtype, shape), x], 2)
+    state = builder.slice(whole, 2, x.shape[2], shape[2])
+    if 0 in x.shape:
+        return x, state
+    geometry = {"strides": None, "dilations": (dilation,), "pads": None, "auto_pad": "NOTSET"}
+    operands = widen(builder, whole), widen(builder, weights), bias
+    result = convolution(builder, *operands, groups=channels, kernel=None, **geometry)
+    return builder.cast(activations.swish(builder, result, alpha=1) if swish else result, x.dtype), state

@@ -1,0 +1,90 @@
+"""What one row for each op does not show about attention, recurrences and transforms."""
+
+import numpy as np
+import pytest
+from onnx_models import make_model, node, run_reference, single_op
+
+import tensorweld
+from tensorweld.errors import BadIndexError, ModelError, ShapeError, UnsupportedError
+
+RANDOM = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RANDOM.standard_normal(shape).astype(np.float32)
+
+
+@pytest.mark.parametrize(("inputs", "causal"), [("q k v", 1), ("q k v mask", 0)])
+def test_the_attention_op_is_one_kernel_for_every_length(inputs, causal):
+    shapes = {"q": ("B", "L", 64), "k": ("B", "L", 32), "v": ("B", "L", 32), "mask": ("B", 1, 1, "L")}
+    declared = {name: (np.float32, shapes[name]) for name in inputs.split()}
+    layer = node("Attention", inputs, "y", q_num_heads=4, kv_num_heads=2, is_causal=causal)
+    model = make_model([layer], declared, "y", opset=24)
+    program = tensorweld.compile(model)
+    counts = tensorweld.stats()
+    for sizes in [{"B": 2, "L": 37}, {"B": 1, "L": 5}]:
+        feeds = {name: normal(*(sizes.get(size, size) for size in shapes[name])) for name in declared}
+        np.testing.assert_allclose(program(**feeds)[0], run_reference(model, feeds, widen=True)[0], atol=1e-5)
+    kinds = [kernel.build_info.fusion_type for kernel in program.kernels]
+    assert (kinds.count("attention"), kinds.count("matmul"), tensorweld.stats()) == (1, 0, counts)
+
+
+def lstm_model(x, w, r, lengths):
+    options = {"activations": ["HardSigmoid", "Softsign", "ScaledTanh"] * 2, "clip": 1.5, "input_forget": 1}
+    options |= {"activation_alpha": [0.3, 2.0] * 2, "activation_beta": [0.4, 0.5] * 2}
+    return single_op("LSTM", x, w, r, None, lengths, hidden_size=4, direction="bidirectional", outputs=3, **options)
+
+
+def test_an_lstm_with_every_option_stops_at_each_length():
+    x, w, r, lengths = normal(3, 2, 5), normal(2, 16, 5), normal(2, 16, 4), np.int32([3, 2])
+    sequence, states, cells = np.zeros((3, 2, 2, 4)), np.zeros((2, 2, 4)), np.zeros((2, 2, 4))
+    for way, entry in np.ndindex(2, 2):
+        for time in range(lengths[entry])[:: 1 - 2 * way]:
+            admit, emit, _, new = (w[way] @ x[time, entry] + r[way] @ states[way, entry]).clip(-1.5, 1.5).reshape(4, 4)
+            admit, emit = ((0.3 * gate + 0.4).clip(0, 1) for gate in (admit, emit))
+            cells[way, entry] += admit * (new / (1 + abs(new)) - cells[way, entry])
+            sequence[time, way, entry] = states[way, entry] = emit * 2 * np.tanh(cells[way, entry] / 2)
+    model, feeds = lstm_model(x, w, r, lengths)
+    for found, expected in zip(tensorweld.compile(model)(**feeds), (sequence, states, cells), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("length", [1, 67, 400, 67 * 71, 1 << 15])
+def test_a_transform_of_any_length_is_exact_to_float64(length):
+    x = RANDOM.standard_normal((1, length, 2))
+    (found,) = run_reference(*single_op("DFT", x))
+    np.testing.assert_allclose(found @ [1, 1j], np.fft.fft(x @ [1, 1j]), atol=1e-14 * length)
+
+
+def test_a_target_out_of_range_is_an_error():
+    model, feeds = single_op("SoftmaxCrossEntropyLoss", normal(2, 3), np.array([0, 3]))
+    with pytest.raises(BadIndexError):
+        tensorweld.compile(model)(**feeds)
+
+
+Q, IMAGE = normal(1, 2, 3, 4), normal(1, 1, 4, 4)
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "attributes", "error", "message"),
+    [
+        ("Attention", [Q, normal(1, 2, 3, 5), Q], {}, ShapeError, "key must have the shape"),
+        ("Attention", [Q, *normal(2, 1, 3, 3, 4)], {}, ModelError, "2 heads cannot share 3"),
+        ("Attention", [Q[0], Q[0], Q[0]], {}, ModelError, "number of heads"),
+        ("Attention", [Q, Q, Q, normal(3, 4)], {}, ModelError, "mask is longer"),
+        ("RotaryEmbedding", [Q, *normal(2, 1, 3, 3)], {}, ShapeError, "cosines must have the shape"),
+        ("LSTM", [Q[0], normal(1, 8, 4), normal(1, 8, 3)], {}, ShapeError, "weights must have the shape"),
+        ("RNN", [normal(5000, 1, 1), *normal(2, 1, 1, 1)], {}, UnsupportedError, "5000 steps"),
+        ("RNN", [Q[0], *normal(2, 1, 4, 4)], {"activations": ["Gelu"]}, UnsupportedError, "one of"),
+        ("DFT", [normal(1, 4099, 1)], {}, UnsupportedError, "prime factor 4099"),
+        ("STFT", [normal(1, 4, 1), 1, None, 5], {}, ModelError, "shorter than a frame"),
+        ("GridSample", [IMAGE, normal(1, 2, 2, 3)], {}, ShapeError, "grid must have the shape"),
+        ("RoiAlign", [IMAGE, normal(1, 4), np.array([0])], {}, UnsupportedError, "sampling_ratio"),
+        ("Col2Im", [normal(1, 4, 8), [4, 4], [2, 2]], {}, ShapeError, "input must have the shape"),
+        ("Unpack", [np.uint8([1]), 9], {"bits": 1}, ShapeError, "must have the shape"),
+        ("BitCast", [Q], {"to": 6}, UnsupportedError, "bits of float32"),
+    ],
+)
+def test_what_does_not_fit_is_refused(op, operands, attributes, error, message):
+    with pytest.raises(error, match=message):
+        run_reference(*single_op(op, *operands, opset=29, **attributes))
