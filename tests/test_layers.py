@@ -49,6 +49,12 @@ def test_an_lstm_with_every_option_stops_at_each_length():
         np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
+def test_an_entry_of_no_length_ends_in_zeros():
+    operands = normal(2, 2, 3), normal(1, 6, 3), normal(1, 6, 2), None, np.int32([0, 1]), normal(1, 2, 2)
+    sequence, state = run_reference(*single_op("GRU", *operands, outputs=2))
+    np.testing.assert_array_equal(state[0], [[0, 0], sequence[0, 0, 1]])
+
+
 @pytest.mark.parametrize("length", [1, 67, 400, 67 * 71, 1 << 15])
 def test_a_transform_of_any_length_is_exact_to_float64(length):
     x = RANDOM.standard_normal((1, length, 2))

@@ -254,6 +254,17 @@ ROWS = [
         ceil_mode=1,
         expected=f32(1.5, 6)[None, None],
     ),
+    # What a last window overhangs is no padding, and is not counted.
+    row(
+        "AveragePool",
+        f32(1, 2, 3, 4)[None, None],
+        kernel_shape=[2],
+        strides=[2],
+        dilations=[2],
+        ceil_mode=1,
+        count_include_pad=1,
+        expected=f32(2, 3)[None, None],
+    ),
     row("LpPool", IMAGE, kernel_shape=[2, 2], p=3),
     row("GlobalAveragePool", IMAGE),
     row("GlobalMaxPool", IMAGE),

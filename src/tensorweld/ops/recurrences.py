@@ -135,7 +135,10 @@ def _unroll(
     alphas: Sequence[float],
     betas: Sequence[float],
 ) -> tuple[Node, ...]:
-    """Every step's first state, and then each last state. Past an entry's length its states stay, and it gives 0."""
+    """Every step's first state, and then each last state.
+
+    An entry gives 0 past its length. With a length of 0, so are its last states.
+    """
     x, weights, recurrent, bias, lengths = operands
     require_rank(builder, x, "input", 3)
     require_rank(builder, recurrent, "recurrent weights", 3)
@@ -184,6 +187,8 @@ def _unroll(
                 new = [builder.apply("select", running, *pair) for pair in zip(new, states, strict=True)]
             states = new
         sequences.append(_sequence(builder, [results[time] for time in range(steps)], states[0], 0))
+        if lengths is not None:
+            states = [builder.apply("select", builder.apply("less", 0, lengths), state, 0) for state in states]
         finals.append(states)
     sequence = stack(builder, sequences, 1)
     last = [stack(builder, states, int(batch_first)) for states in zip(*finals, strict=True)]
@@ -288,7 +293,7 @@ def causal_convolution(
     state = builder.slice(whole, 2, x.shape[2], shape[2])
     if 0 in x.shape:
         return x, state
-    geometry = {"strides": None, "dilations": (dilation,), "pads": None, "auto_pad": "NOTSET"}
+    geometry: dict[str, Any] = {"strides": None, "dilations": (dilation,), "pads": None, "auto_pad": "NOTSET"}
     operands = widen(builder, whole), widen(builder, weights), bias
     result = convolution(builder, *operands, groups=channels, kernel=None, **geometry)
     return builder.cast(activations.swish(builder, result, alpha=1) if swish else result, x.dtype), state

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -32,7 +31,7 @@ _CUBIC_COEFFICIENT = -0.75
 class _Tap(NamedTuple):
     """A neighbour on one axis. It counts as 0 where it is not `inside`."""
 
-    index: Node
+    place: Node
     weight: Node | None
     inside: Node | None
 
@@ -88,16 +87,16 @@ def _terms(
     axes: Sequence[list[_Tap]],
 ) -> list[Node]:
     """Each neighbour times its weight. `axes` has the taps of each spatial axis, and `leading` the other indices."""
-    terms, front = [], leading(coordinates(shape))
-    for taps in itertools.product(*axes):
-        index = [*front, *(tap.index for tap in taps)]
-        term = builder.gather(x, shape, functools.partial(lambda index, _: index, index))
+
+    def weighted(taps: Sequence[_Tap]) -> Node:
+        term = builder.gather(x, shape, lambda i: [*leading(i), *(tap.place for tap in taps)])
         if insides := [tap.inside for tap in taps if tap.inside is not None]:
             term = builder.apply("select", fold(builder, *insides, name="and"), term, 0)
         if weights := [tap.weight for tap in taps if tap.weight is not None]:
             term = builder.apply("mul", term, builder.cast(fold(builder, *weights, name="mul"), term.dtype))
-        terms.append(term)
-    return terms
+        return term
+
+    return list(map(weighted, itertools.product(*axes)))
 
 
 def grid_sample(builder: GraphBuilder, x: Node, grid: Node, *, mode: str, padding: str, corners: bool) -> Node:

@@ -276,8 +276,8 @@ def grouped_query_attention(
     near = within_window(builder, queries, total, start, back=window - 1 if window > 0 else -1, ahead=0)
     seen = builder.apply("and", near, builder.apply("less_equal", key_positions(builder, total), last))
     bias = barred(builder, None if score_bias is None else builder.cast(score_bias, dtype), seen, dtype)
-    used = (builder.slice(node, 2, 0, total) for node in (key, value))
-    mixed = attend(builder, query, *used, bias, scale=scale or None, cap=cap, may_see_nothing=window > 0).mixed
+    keys, values = (builder.slice(node, 2, 0, total) for node in (key, value))
+    mixed = attend(builder, query, keys, values, bias, scale=scale or None, cap=cap, may_see_nothing=window > 0).mixed
     return join_heads(builder, builder.cast(mixed, query.dtype)), key, value
 
 
