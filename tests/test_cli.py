@@ -103,6 +103,40 @@ def test_explain(command):
     assert kernel["name"] in command("explain", "model.onnx", "--inputs", "in.npz").out
 
 
+def test_ops_lists_what_is_native(command):
+    groups = json.loads(command("ops", "--json").out)
+    assert "MatMul" in groups["adapters"]
+    assert "Loop" in groups["control_flow"]
+    assert "NonZero" in groups["functions"]
+    assert not any("StringConcat" in ops for ops in groups.values())
+    assert "MatMul" in command("ops").out
+
+
+def test_ops_lists_the_gaps_of_a_model(command):
+    assert "none of its 3 nodes" in command("ops", "model.onnx").out
+    onnx.save(parse("(float[2] x) => (y) { a = Neg(x) s = Cast<to = 8>(a) y = Twiddle(s) }"), "gaps.onnx")
+    gaps = json.loads(command("ops", "gaps.onnx", "--json").out)["gaps"]
+    assert [(gap["node"], gap["op"], gap["runnable"]) for gap in gaps] == [("s", "Cast", True), ("y", "Twiddle", False)]
+    assert "Cannot run: Twiddle" in command("ops", "gaps.onnx").out
+
+
+def test_a_model_with_strings_and_sequences(command):
+    graph = (
+        "(string[n] x) => (y, s) { y = StringConcat(x, x) a = Cast<to = 1>(y) b = Neg(a) s = SequenceConstruct(a, b) }"
+    )
+    onnx.save(parse(graph), "model.onnx")
+    np.savez("in.npz", x=["1", "2"])
+    assert "StringConcat" in command("run", "model.onnx", "--inputs", "in.npz", "-o", "out.npz").err
+    with np.load("out.npz") as saved:
+        assert {name: saved[name].tolist() for name in saved} == {
+            "y": ["11", "22"],
+            "s[0]": [11, 22],
+            "s[1]": [-11, -22],
+        }
+    assert json.loads(command("explain", "model.onnx", "--json").out)["fallbacks"] == ["y", "a", "s"]
+    assert "--inputs" in command("bench", "model.onnx", status=1).err
+
+
 def test_flags(command, monkeypatch):
     monkeypatch.setenv("TENSORWELD_FLAGS", "--opt_level=1 --dump_as_text")
     printed = command("flags", "--", "--opt_level=2 --enable_stich_fusion")

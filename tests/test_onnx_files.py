@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 from onnx import TensorProto, helper
 from onnx_models import import_graph, make_model, node, run_reference, single_op
 
+import tensorweld
 from tensorweld.errors import Error, InputTypeError, ModelError, UnsupportedError
 from tensorweld.frontends.onnx import read_model
 from tensorweld.ir.builder import GraphBuilder
@@ -170,9 +171,9 @@ def test_a_damaged_model_imports_or_raises_our_error():
 
 
 def test_unsupported_ops_are_listed_together():
-    nodes = [node("Det", "x", "a"), node("Det", "a", "b"), node("Relu", "b", "c"), node("Own", "c", "y", domain="mine")]
-    with pytest.raises(UnsupportedError, match=r"Det \(2 nodes\), mine\.Own \(1 node\)"):
-        read_model(make_model(nodes, {"x": X}, "y"))
+    nodes = [node("Odd", "x", "a"), node("Odd", "a", "b"), node("Relu", "b", "c"), node("Own", "c", "y", domain="mine")]
+    with pytest.raises(UnsupportedError, match=r"Odd \('a', 'b'\), mine\.Own \('y'\)"):
+        tensorweld.compile(make_model(nodes, {"x": X}, "y"))
 
 
 @pytest.mark.parametrize("opset", [6, 1000])
@@ -237,6 +238,6 @@ def test_what_is_not_supported_is_never_ignored(op, operands, options, message):
         run_reference(*single_op(op, *operands, **options))
 
 
-def test_an_input_of_unknown_rank():
+def test_an_input_of_unknown_rank_fits_no_one_graph():
     with pytest.raises(UnsupportedError, match="'x' has no rank; declare its shape"):
-        read_model(make_model([node("Relu", "x", "y")], {"x": (np.float32, None)}, "y"))
+        import_graph(make_model([node("Relu", "x", "y")], {"x": (np.float32, None)}, "y"))

@@ -15,7 +15,7 @@ from tensorweld import program as program_module
 
 PAIR = """(float[n, 3] left, float[n, 3] right) => (float[n, 3] sum, float[n, 3] product) {
     sum = Add(left, right) product = Mul(left, right) }"""
-RESHAPE = "(float[12] x, int64[2] shape) => (float[a, b] y) { square = Mul(x, x) y = Reshape(square, shape) }"
+AXES = "(float[2, 3, 4] x, int64[1] axes) => (y) { y = ReduceMax(x, axes) }"
 
 
 @pytest.fixture(scope="module")
@@ -309,33 +309,33 @@ def test_fixed_sizes_that_do_not_fit_fail_at_once():
         tensorweld.compile(parse("(float[2] a, float[3] b) => (float[3] y) { y = Add(a, b) }"))
 
 
-def test_an_input_that_decides_a_shape_is_compared_on_every_call(builds):
-    program = tensorweld.compile(parse(RESHAPE))
+def test_an_input_that_decides_axes_is_compared_on_every_call(builds):
+    program = tensorweld.compile(parse(AXES))
     with pytest.raises(tensorweld.Error, match="call it once"):
         program.explain()
-    x, shape = floats(12), np.empty(2, np.int64)
-    for wanted in [(3, 4), (3, 4), (2, 6), (3, 4), (2, 6)]:
-        shape[:] = wanted
-        assert_array_equal(program(x, shape)[0], (x * x).reshape(wanted), strict=True)
+    x, axes = floats(2, 3, 4), np.empty(1, np.int64)
+    for wanted in (1, 1, 2, 1, 2):
+        axes[:] = wanted
+        assert_array_equal(program(x, axes)[0], x.max(wanted, keepdims=True), strict=True)
     assert len(builds) == 2
 
 
 def test_the_least_recently_used_variant_goes(builds, monkeypatch):
     monkeypatch.setattr(program_module, "MAX_VARIANTS", 2)
-    program = tensorweld.compile(parse(RESHAPE))
+    program = tensorweld.compile(parse(AXES))
     counts = []
-    for rows in (1, 2, 1, 3, 1, 2):
-        assert program(floats(12), np.int64([rows, -1]))[0].shape == (rows, 12 // rows)
+    for axis in (0, 1, 0, 2, 0, 1):
+        assert program(floats(2, 3, 4), [axis])[0].shape[axis] == 1
         counts.append(len(builds))
     assert counts == [1, 2, 2, 3, 3, 4]
 
 
 def test_threads_share_a_program_and_compile_each_variant_once(builds):
-    program = tensorweld.compile(parse(RESHAPE))
+    program = tensorweld.compile(parse(AXES))
 
     def call(number):
-        x, rows = floats(12, seed=number), 1 + number % 3
-        assert_array_equal(program(x, np.int64([rows, -1]))[0], (x * x).reshape(rows, -1), strict=True)
+        x, axis = floats(2, 3, 4, seed=number), number % 3
+        assert_array_equal(program(x, [axis])[0], x.max(axis, keepdims=True), strict=True)
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(call, range(300)))

@@ -43,3 +43,7 @@ class CompileError(Error):
 
 class OutOfMemoryError(Error, MemoryError):
     """The tensors of a call need more memory than the system gives."""
+
+
+class HostError(Error, RuntimeError):
+    """A node that runs on the host, outside generated code, failed on its inputs."""

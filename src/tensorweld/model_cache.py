@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from tensorweld.flags import Flags
-from tensorweld.frontends.onnx import OnnxModel
+from tensorweld.frontends.protocol import Model
 from tensorweld.ir import records
 from tensorweld.ir.build_info import BuildInfo, TensorInfo
 from tensorweld.ir.plan import Footprint, Launch, Place, Plan, Preload, Step, TensorType, Wait
@@ -65,7 +65,7 @@ class ModelCache:
 
     def __init__(
         self,
-        model: OnnxModel,
+        model: Model,
         inputs: Sequence[TensorType],
         flags: Flags,
         options: LinkOptions,

@@ -5,27 +5,33 @@ from __future__ import annotations
 import copy
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 from onnx import ModelProto
 
-from tensorweld.arguments import checked_input, checked_outputs, getter, in_order, listed
+from tensorweld.arguments import checked_outputs, getter, in_order
 from tensorweld.backends.cpu.targets import current_target
-from tensorweld.errors import CompileError, InputTypeError, OptionError, ShapeError, UnsupportedError
-from tensorweld.flags import resolve_flags
+from tensorweld.errors import CompileError, InputTypeError, ModelError, OptionError, ShapeError, UnsupportedError
+from tensorweld.flags import Flags, resolve_flags
 from tensorweld.frontends.adapters import ValueNeeded
 from tensorweld.frontends.onnx import OnnxModel, read_model
+from tensorweld.frontends.protocol import CutNeeded, Model
 from tensorweld.ir.dtypes import Array
 from tensorweld.ir.plan import TensorType
 from tensorweld.ir.symbolic import symbols_of
+from tensorweld.ir.target import Target
 from tensorweld.link.driver import Entry, Executable, Span
-from tensorweld.link.options import resolve_options
+from tensorweld.link.options import LinkOptions, resolve_options
 from tensorweld.model_cache import ModelCache, is_cacheable
 from tensorweld.pipeline import Linkable, Tuning, run_passes
 from tensorweld.report.kernels import KernelReport
+from tensorweld.segments.inputs import checked_value, is_optional
+from tensorweld.segments.schedule import Schedule, has_certain_gap
 from tensorweld.tune.repository import Repository
 from tensorweld.variants import Trace, Variant, trace_ahead, trace_call
 
@@ -78,86 +84,43 @@ def _decline(inputs: Sequence[Array], /, out: Sequence[Array] | None = None) -> 
     """The fast path while no variant can be chosen by shapes alone."""
 
 
-class Program:
-    """A compiled model; `compile` makes one. Any number of threads may call it at once."""
+class _Native:
+    """A model that fits in one graph, with the variants compiled for it: a whole program, or one of its segments."""
+
+    # Whether a variant may be specialised on the value of an input.
+    _on_values = True
 
     def __init__(
         self,
-        model: OnnxModel,
-        *,
+        model: Model,
         inputs: Sequence[TensorType] | None = None,
-        flags: str = "",
-        device: str = "cpu",
-        threads: int | None = None,
-        super_kernel: bool | str = True,
+        *,
+        flags: Flags,
+        target: Target,
+        options: LinkOptions,
+        tuning: Tuning,
     ) -> None:
-        check_options(flags, device, threads)
         self._model = model
         self._inputs = tuple(model.inputs if inputs is None else inputs)
-        self._names = tuple(tensor.name for tensor in self._inputs)
-        self._by_name = getter(self._names)
-        self._flags = resolve_flags(flags)
-        self._target = current_target()
-        self._threads = None if threads is None else int(threads)
-        self._options = resolve_options(super_kernel)
-        self._tuning = Tuning(Repository(self._flags.repository_path, self._target), self._threads)
+        self._flags, self._target, self._options, self._tuning = flags, target, options, tuning
+        self._threads = tuning.threads
         # Most recently used first. Replaced whole, so that it can be read without a lock.
         self._variants: tuple[Variant, ...] = ()
         self._compiling, self._reordering = threading.Lock(), threading.Lock()
         self._run: Entry = _decline
-        try:
-            self._prefer(self._build_ahead())
-        except ValueNeeded as needed:
-            self._check_scope([needed.input_name])
-        except ShapeError:
-            # Typical sizes do not suit the model, but those of the first call may.
-            if not symbols_of(extent for tensor in self._inputs for extent in tensor.shape):
-                raise
-
-    def __call__(self, /, *arguments: Any, **named: Any) -> tuple[Array, ...]:
-        """Run on inputs given by position or by name, and return a tuple of new arrays.
-
-        `out=` takes an array for each output to write into, unless the model has an input of that name.
-        """
-        if not named and (outputs := self._run(arguments)) is not None:
-            return outputs
-        out = None if "out" in self._names else named.pop("out", None)
-        return self._call(arguments, named, out)
-
-    def __repr__(self) -> str:
-        return f"<Program {self._model.name}({', '.join(map(str, self._inputs))})>"
-
-    @property
-    def input_names(self) -> tuple[str, ...]:
-        return self._names
-
-    @property
-    def output_names(self) -> tuple[str, ...]:
-        return tuple(output.name for output in self._model.proto.graph.output)
 
     @property
     def kernels(self) -> tuple[KernelReport, ...]:
-        """The kernels of one call, in order."""
         return self._latest().compiled.kernels
 
     @property
     def launches(self) -> int:
-        """Native calls per run: 1 where the super kernel is whole."""
         return self._latest().executable.launches
 
-    @property
-    def fallbacks(self) -> tuple[str, ...]:
-        """The user's nodes that run outside generated code. There are none: such an op is refused instead."""
-        return ()
-
     def explain(self) -> str:
-        """What fused, and why the rest did not."""
         return self._latest().compiled.explain()
 
     def timeline(self) -> tuple[Span, ...]:
-        """When each thread ran each kernel in the latest call."""
-        if not self._options.profiling:
-            raise OptionError("No time stamps were taken; compile with super_kernel='profiling=1'.")
         return self._latest().executable.timeline()
 
     def _latest(self) -> Variant:
@@ -167,33 +130,17 @@ class Program:
             )
         return self._variants[0]
 
-    def _call(self, positional: Sequence[Any], named: Mapping[str, Any], out: Any = None) -> tuple[Array, ...]:
-        name = self._model.name
-        arguments = positional
-        try:
-            if named and not positional and len(named) == len(self._names):
-                arguments = self._by_name(named)
-        except KeyError:
-            pass
-        if len(arguments) != len(self._names) or (named and arguments is positional):
-            arguments = in_order(name, self._names, positional, named)
-        if isinstance(out, np.ndarray):
-            out = (out,)
-        if (out is None or isinstance(out, list | tuple)) and (outputs := self._run(arguments, out)) is not None:
-            return outputs
-        arrays = tuple(checked_input(name, *pair) for pair in zip(self._inputs, arguments, strict=True))
-        variant = self._variant_for(arrays)
-        targets = None if out is None else checked_outputs(name, variant.outputs(arrays), out)
-        if targets is not None and variant.executable.run(arrays, targets) is not None:
-            return targets
-        outputs = variant.executable.run(arrays)
+    def _prepare(self) -> None:
+        """Compiles a segment for typical sizes, unless they do not suit it."""
+        with suppress(ShapeError, ModelError, ValueNeeded, CutNeeded):
+            self._prefer(self._build_ahead())
+
+    def _execute(self, arrays: Sequence[Array], variant: Variant | None = None) -> tuple[Array, ...]:
+        """Runs on checked inputs, and compiles first if no variant serves them."""
+        outputs = (variant or self._variant_for(arrays)).executable.run(arrays)
         if outputs is None:
-            raise CompileError(f"The code compiled for {name} refused the inputs that it was compiled for.")
-        if targets is None:
-            return outputs
-        for target, output in zip(targets, outputs, strict=True):
-            np.copyto(target, output)
-        return targets
+            raise CompileError(f"The code compiled for {self._model.name} refused the inputs that it was compiled for.")
+        return outputs
 
     def _variant_for(self, arrays: Sequence[Array]) -> Variant:
         def find() -> Variant | None:
@@ -203,14 +150,8 @@ class Program:
             return self._prefer(variant)
         # Threads that miss together compile once, and those that hit do not wait for them.
         with self._compiling:
-            return self._prefer(find() or self._build(trace_call(self._model, self._inputs, arrays)))
-
-    def _check_scope(self, deciding: Iterable[str]) -> None:
-        """An input whose value decides a size is read in Python before each run, outside the super kernel."""
-        if self._options.strict_scope and (names := list(deciding)):
-            raise UnsupportedError(
-                f"{self._model.name} does not fit in one super kernel: a size depends on the data in input "
-                f"{listed(names)}. Make that input a constant, or set strict-scope-check=bypass."
+            return self._prefer(
+                find() or self._build(trace_call(self._model, self._inputs, arrays, on_values=self._on_values))
             )
 
     def _build_ahead(self) -> Variant:
@@ -225,7 +166,6 @@ class Program:
         return self._build(trace_ahead(self._model, self._inputs), cache)
 
     def _build(self, trace: Trace, cache: ModelCache | None = None) -> Variant:
-        self._check_scope(trace.values)
         state = run_passes(trace.graph, trace.builder, self._flags, self._options, self._target, self._tuning)
         linkable = state.linkable()
         # A kernel that failed to compile must warn again.
@@ -246,3 +186,157 @@ class Program:
             # Generated code checks shapes and guards, but knows nothing of the values that it was specialised on.
             self._run = _decline if variant.values else variant.executable.run
         return variant
+
+
+class Program(_Native):
+    """A compiled model; `compile` makes one. Any number of threads may call it at once."""
+
+    # Only a segment is specialised, and on no more than the small tensor that decides.
+    _on_values = False
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        inputs: Sequence[TensorType] | None = None,
+        flags: str = "",
+        device: str = "cpu",
+        threads: int | None = None,
+        super_kernel: bool | str = True,
+    ) -> None:
+        check_options(flags, device, threads)
+        resolved, target, options = resolve_flags(flags), current_target(), resolve_options(super_kernel)
+        tuning = Tuning(Repository(resolved.repository_path, target), None if threads is None else int(threads))
+        super().__init__(model, inputs, flags=resolved, target=target, options=options, tuning=tuning)
+        self._names = tuple(tensor.name for tensor in self._inputs)
+        self._by_name = getter(self._names)
+        self._schedule: Schedule | None = None
+        try:
+            self._prefer(self._build_ahead())
+        except (ValueNeeded, CutNeeded) as cause:
+            self._cut(cause)
+        except ShapeError:
+            # Typical sizes do not suit the model, but those of the first call may.
+            if not symbols_of(extent for tensor in self._inputs for extent in tensor.shape):
+                raise
+            if isinstance(model, OnnxModel) and has_certain_gap(model):
+                self._cut(CutNeeded("some of its ops have no generated code."))
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> tuple[Array, ...]:
+        """Run on inputs given by position or by name, and return a tuple of new arrays.
+
+        `out=` takes an array for each output to write into, unless the model has an input of that name.
+        """
+        if not named and (outputs := self._run(arguments)) is not None:
+            return outputs
+        out = None if "out" in self._names else named.pop("out", None)
+        return self._call(arguments, named, out)
+
+    def __repr__(self) -> str:
+        return f"<Program {self._model.name}({', '.join(map(str, self._inputs))})>"
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return self._names
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self._model.output_names
+
+    @property
+    def kernels(self) -> tuple[KernelReport, ...]:
+        """The kernels of one call, in order."""
+        return self._schedule.kernels if self._schedule else super().kernels
+
+    @property
+    def launches(self) -> int:
+        """Native calls per run: 1 where the super kernel is whole."""
+        return self._schedule.launches if self._schedule else super().launches
+
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        """The names of the user's nodes that run outside generated code."""
+        return tuple(gap.node for gap in self._schedule.gaps) if self._schedule else ()
+
+    def explain(self) -> str:
+        """What fused, and why the rest did not."""
+        return self._schedule.explain() if self._schedule else super().explain()
+
+    def timeline(self) -> tuple[Span, ...]:
+        """When each thread ran each kernel in the latest call."""
+        if not self._options.profiling:
+            raise OptionError("No time stamps were taken; compile with super_kernel='profiling=1'.")
+        return self._schedule.timeline() if self._schedule else super().timeline()
+
+    def _call(self, positional: Sequence[Any], named: Mapping[str, Any], out: Any = None) -> tuple[Array, ...]:
+        name = self._model.name
+        arguments = positional
+        try:
+            if named and not positional and len(named) == len(self._names):
+                arguments = self._by_name(named)
+        except KeyError:
+            pass
+        if len(arguments) != len(self._names) or (named and arguments is positional):
+            empty = {tensor.name: None for tensor in self._inputs[len(positional) :] if is_optional(tensor)}
+            arguments = in_order(name, self._names, positional, {**empty, **named})
+        if isinstance(out, np.ndarray):
+            out = (out,)
+        if (out is None or isinstance(out, list | tuple)) and (outputs := self._run(arguments, out)) is not None:
+            return outputs
+        arrays = [checked_value(name, *pair) for pair in zip(self._inputs, arguments, strict=True)]
+        if (schedule := self._schedule) is None:
+            try:
+                variant = self._variant_for(arrays)
+            except (ValueNeeded, CutNeeded) as cause:
+                schedule = self._cut(cause)
+            else:
+                return self._call_variant(variant, arrays, out)
+        outputs = schedule.run(arrays)
+        if out is None:
+            return outputs
+        if not all(isinstance(output, np.ndarray) for output in outputs):
+            raise OptionError(f"out= takes arrays, but an output of {name} is no tensor; call it without.")
+        types = [TensorType(key, y.dtype, y.shape) for key, y in zip(self.output_names, outputs, strict=True)]
+        return _copied(outputs, checked_outputs(name, types, out))
+
+    def _call_variant(self, variant: Variant, arrays: Sequence[Array], out: Any) -> tuple[Array, ...]:
+        if out is None:
+            return self._execute(arrays, variant)
+        targets = checked_outputs(self._model.name, variant.outputs(arrays), out)
+        if variant.executable.run(arrays, targets) is not None:
+            return targets
+        return _copied(self._execute(arrays, variant), targets)
+
+    def _cut(self, cause: ValueNeeded | CutNeeded) -> Schedule:
+        """From now on, the model runs as segments."""
+        model = self._model
+        if isinstance(cause, ValueNeeded):
+            reason = f"a size depends on the data in input {cause.input_name!r}."
+        else:
+            reason = str(cause).removeprefix(f"{model.name}: ")
+        if not isinstance(model, OnnxModel):
+            raise UnsupportedError(f"{model.name}: {reason}") from None
+        if self._options.strict_scope:
+            raise UnsupportedError(
+                f"{model.name} does not fit in one super kernel: {reason} "
+                "Change that, or set strict-scope-check=bypass."
+            ) from None
+        segment = partial(_Native, flags=self._flags, target=self._target, options=self._options, tuning=self._tuning)
+        with self._compiling:
+            if self._schedule is None:
+                schedule = Schedule(model, self._inputs, segment, allow_fallback=self._flags.allow_fallback)
+                schedule.prepare()
+                self._schedule, self._run, self._variants = schedule, _decline, ()
+            return self._schedule
+
+
+def segment_compiler() -> Callable[[Model], _Native]:
+    """What makes a segment with the default settings, for a schedule that is only looked at."""
+    target = current_target()
+    return partial(_Native, flags=Flags(), target=target, options=LinkOptions(), tuning=Tuning(Repository("", target)))
+
+
+def _copied(outputs: Sequence[Array], targets: tuple[Array, ...]) -> tuple[Array, ...]:
+    for target, output in zip(targets, outputs, strict=True):
+        np.copyto(target, output)
+    return targets

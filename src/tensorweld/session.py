@@ -12,7 +12,7 @@ import onnx
 
 from tensorweld.arguments import listed, unknown_name
 from tensorweld.errors import InputNameError, InputTypeError, OptionError, UnsupportedError
-from tensorweld.ir.dtypes import Array
+from tensorweld.frontends.onnx.value_types import type_text
 from tensorweld.ir.symbolic import Symbol
 from tensorweld.program import ModelSource, Program, open_model
 from tensorweld.variants import with_sizes
@@ -123,8 +123,11 @@ class InferenceSession:
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
-    ) -> list[Array]:
-        """The named outputs, or all of them for None or an empty list."""
+    ) -> list[Any]:
+        """The named outputs, or all of them for None or an empty list.
+
+        A sequence is a list, a map a dict, an empty optional None, and a tensor of strings an array of objects.
+        """
         if not isinstance(input_feed, dict | Mapping):
             raise InputTypeError(f"input_feed is a {type(input_feed).__name__}; pass a dict from names to arrays.")
         if run_options is not None and getattr(run_options, "terminate", False):
@@ -169,14 +172,15 @@ class InferenceSession:
         )
 
     def _describe(self, value: onnx.ValueInfoProto) -> NodeArg:
-        tensor = value.type.tensor_type
+        optional = value.type.HasField("optional_type")
+        tensor = (value.type.optional_type.elem_type if optional else value.type).tensor_type
         shape = [
             dim.dim_value
             if dim.HasField("dim_value") and dim.dim_value >= 0
             else self._sizes.get(dim.dim_param, dim.dim_param or None)
             for dim in tensor.shape.dim
         ]
-        return NodeArg(value.name, f"tensor({onnx.TensorProto.DataType.Name(tensor.elem_type).lower()})", shape)
+        return NodeArg(value.name, type_text(value.type), shape)
 
 
 def _check_options(options: SessionOptions) -> None:

@@ -1,7 +1,7 @@
 """A variant is a model as compiled for some of its calls. Most models need only one, which serves every size.
 
 Another is needed when a call fails a guard, has a size of 0, gives one dimension name two sizes,
-or changes an input whose value decides a shape.
+or changes an input whose value decides axes or a rank.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tensorweld.frontends.adapters import ValueNeeded
-from tensorweld.frontends.onnx import OnnxModel
+from tensorweld.frontends.protocol import Model
 from tensorweld.ir.builder import GraphBuilder
 from tensorweld.ir.dtypes import Array
 from tensorweld.ir.graph import Graph
@@ -72,15 +72,18 @@ def _sizes(tensors: Sequence[TensorType], arrays: Sequence[Array]) -> dict[Symbo
     return sizes
 
 
-def trace_ahead(model: OnnxModel, inputs: Sequence[TensorType]) -> Trace:
+def trace_ahead(model: Model, inputs: Sequence[TensorType]) -> Trace:
     """The graph for typical sizes, before any call."""
     builder = GraphBuilder(ShapeEnvironment())
     return Trace(model.to_graph(builder, inputs, {}), builder, {})
 
 
-def trace_call(model: OnnxModel, inputs: Sequence[TensorType], arrays: Sequence[Array]) -> Trace:
-    """The graph for one call's checked inputs, and for as many other calls as can share it."""
-    tensors, hints = _loosened(inputs, arrays)
+def trace_call(model: Model, inputs: Sequence[TensorType], arrays: Sequence[Array], *, on_values: bool = True) -> Trace:
+    """The graph for one call's checked inputs, and for as many other calls as can share it.
+
+    Without `on_values`, it raises `ValueNeeded` where it would be specialised on the value of an input.
+    """
+    tensors, hints = loosened(inputs, arrays)
     given = {tensor.name: array for tensor, array in zip(inputs, arrays, strict=True)}
     values: dict[str, Array] = {}
     while True:
@@ -88,10 +91,12 @@ def trace_call(model: OnnxModel, inputs: Sequence[TensorType], arrays: Sequence[
         try:
             return Trace(model.to_graph(builder, tensors, values), builder, values)
         except ValueNeeded as needed:
+            if not on_values:
+                raise
             values[needed.input_name] = np.array(given.pop(needed.input_name))
 
 
-def _loosened(inputs: Sequence[TensorType], arrays: Sequence[Array]) -> tuple[list[TensorType], dict[Symbol, int]]:
+def loosened(inputs: Sequence[TensorType], arrays: Sequence[Array]) -> tuple[list[TensorType], dict[Symbol, int]]:
     """Input types that the arrays fit, with each symbol's value. A name with several sizes becomes several symbols."""
     taken = set(symbols_of(extent for tensor in inputs for extent in tensor.shape))
     hints: dict[Symbol, int] = {}
@@ -109,6 +114,6 @@ def _loosened(inputs: Sequence[TensorType], arrays: Sequence[Array]) -> tuple[li
     return [replace(tensor, shape=tuple(map(fitted, tensor.shape, array.shape))) for tensor, array in pairs], hints
 
 
-def reference(model: OnnxModel, arrays: Sequence[Array]) -> tuple[Array, ...]:
+def reference(model: Model, arrays: Sequence[Array]) -> tuple[Array, ...]:
     """What the unfused graph gives in NumPy with its floats in float64: the oracle for compiled code."""
     return interpret(trace_call(model, model.inputs, arrays).graph, arrays, widen=True)

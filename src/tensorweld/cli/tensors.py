@@ -16,9 +16,12 @@ from tensorweld.arguments import in_order, unknown_name
 from tensorweld.errors import OptionError, ShapeError
 from tensorweld.frontends.adapters import ValueNeeded
 from tensorweld.frontends.onnx import OnnxModel
+from tensorweld.frontends.onnx.value_types import HostInput
+from tensorweld.frontends.protocol import CutNeeded
 from tensorweld.ir.dtypes import BFLOAT16, FLOAT32, FLOATS, UINT8, Array
 from tensorweld.ir.plan import TensorType
 from tensorweld.ir.symbolic import Symbol, symbols_of
+from tensorweld.segments.sizes import is_small
 from tensorweld.variants import trace_ahead, with_sizes
 
 
@@ -54,14 +57,18 @@ def random_inputs(model: OnnxModel, dims: Sequence[str] = ()) -> list[Array]:
         if Symbol(name) not in sizes:
             raise unknown_name(model.name, "symbolic dimension", name, [symbol.name for symbol in sizes])
         sizes[Symbol(name)] = int(size)
+    if unusual := [tensor for tensor in model.inputs if isinstance(tensor, HostInput)]:
+        raise OptionError(f"A random input cannot be made for {unusual[0]} of {model.name}; pass --inputs FILE.npz.")
     try:
-        with suppress(ShapeError):
+        with suppress(ShapeError, CutNeeded):
             trace_ahead(model, model.inputs)
     except ValueNeeded as needed:
-        raise OptionError(
-            f"The value of input {needed.input_name!r} decides a shape in {model.name}, so a random one will not do; "
-            "pass --inputs FILE.npz."
-        ) from None
+        # A length that is computed from a large input suits any data.
+        if any(tensor.name == needed.input_name and is_small(tensor.shape) for tensor in model.inputs):
+            raise OptionError(
+                f"The value of input {needed.input_name!r} decides a shape in {model.name}, so a random one will not "
+                "do; pass --inputs FILE.npz."
+            ) from None
     generator = np.random.default_rng(0)
     try:
         return [_random(tensor, generator) for tensor in with_sizes(model.inputs, sizes)]
@@ -79,6 +86,19 @@ def _random(tensor: TensorType, generator: np.random.Generator) -> Array:
     return generator.integers(0, 256 if tensor.dtype == UINT8 else 2, shape).astype(tensor.dtype)
 
 
+def flattened(outputs: Mapping[str, object]) -> dict[str, Array]:
+    """Arrays that an .npz file can hold. An element of a sequence or map is `name[key]`, and an empty optional none."""
+    arrays: dict[str, Array] = {}
+    for name, value in outputs.items():
+        if isinstance(value, list | dict):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            arrays |= flattened({f"{name}[{key}]": each for key, each in items})
+        elif value is not None:
+            array = np.asarray(value)
+            arrays[name] = array.astype(str) if array.dtype == object else array
+    return arrays
+
+
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
     """Write an .npz file whole or not at all. `numpy.savez` would trip over names such as "file"."""
     try:
@@ -90,7 +110,8 @@ def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
             with zipfile.ZipFile(draft, "w") as archive:
                 for name, array in outputs.items():
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                        np.lib.format.write_array(entry, array.astype(FLOAT32) if array.dtype == BFLOAT16 else array)
+                        # The format has none of the types that are added to NumPy, such as bfloat16.
+                        np.lib.format.write_array(entry, array.astype(FLOAT32) if array.dtype.isbuiltin == 2 else array)
             draft.replace(target)
     except OSError as failure:
         raise OptionError(f"-o {path} cannot be written ({failure.strerror}); choose another path.") from failure

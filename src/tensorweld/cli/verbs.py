@@ -21,18 +21,20 @@ from rich.progress import track
 from rich.table import Table
 
 import tensorweld
-from tensorweld.arguments import checked_input
 from tensorweld.backends.cpu.targets import current_target
+from tensorweld.cli.coverage import print_gaps, print_native_ops
 from tensorweld.cli.demo_model import transformer_block
-from tensorweld.cli.tensors import random_inputs, read_inputs, write_outputs
-from tensorweld.errors import CompileError, OptionError
+from tensorweld.cli.tensors import flattened, random_inputs, read_inputs, write_outputs
+from tensorweld.errors import CompileError, OptionError, ShapeError, UnsupportedError
 from tensorweld.flags import resolve_flags
 from tensorweld.frontends.onnx import OnnxModel
+from tensorweld.frontends.protocol import CutNeeded
 from tensorweld.ir.dtypes import Array
 from tensorweld.link.options import LinkOptions
 from tensorweld.pipeline import Tuning, run_passes
 from tensorweld.program import Program, check_options, open_model
 from tensorweld.runtime.cache import stats
+from tensorweld.segments.inputs import checked_value
 from tensorweld.tune.repository import Repository
 from tensorweld.variants import reference, trace_call
 
@@ -112,7 +114,7 @@ def run(
     """Run a model once, and summarise its outputs."""
     opened, arrays = _open(model, inputs, dim)
     program = Program(opened, flags=flags, device=device, threads=threads)
-    outputs = dict(zip(program.output_names, program(*arrays), strict=True))
+    outputs = flattened(dict(zip(program.output_names, program(*arrays), strict=True)))
     if output is not None:
         write_outputs(output, outputs)
     summaries = {name: _summary(array) for name, array in outputs.items()}
@@ -158,11 +160,16 @@ def explain(
     """Show what fused, and why the rest did not."""
     opened = open_model(model)
     program = Program(opened, flags=flags, device=device, threads=threads)
-    if inputs or dim or not program._variants:
+    if inputs or dim or not _has_kernels(program):
         program(*_inputs(opened, inputs, dim))
     if as_json:
         kernels = [{"name": k.name, "ops": list(k.ops), "build_info": k.build_info} for k in program.kernels]
-        report = {"kernels": kernels, "launches": program.launches, "explanation": program.explain()}
+        report = {
+            "kernels": kernels,
+            "launches": program.launches,
+            "fallbacks": program.fallbacks,
+            "explanation": program.explain(),
+        }
         print(json.dumps(report, default=str))
     else:
         print(program.explain().rstrip())
@@ -181,9 +188,15 @@ def tune(
     """Time other schedules for a model's kernels, and keep the best. --flags sets the level and the repository."""
     check_options(flags, device, threads)
     opened, arrays = _open(model, inputs, dim)
-    arrays = [checked_input(opened.name, *pair) for pair in zip(opened.inputs, arrays, strict=True)]
+    arrays = [checked_value(opened.name, *pair) for pair in zip(opened.inputs, arrays, strict=True)]
     resolved, target, console = resolve_flags(flags), current_target(), Console(stderr=True)
-    repository, trace = Repository(resolved.repository_path, target), trace_call(opened, opened.inputs, arrays)
+    repository = Repository(resolved.repository_path, target)
+    try:
+        trace = trace_call(opened, opened.inputs, arrays)
+    except CutNeeded as cut:
+        raise UnsupportedError(
+            f"{cut} To tune a model of several segments, run it with --online_tuning=2 in --flags."
+        ) from cut
     progress = partial(track, description="Tuning", console=console, transient=True, disable=not console.is_terminal)
     resolved = replace(resolved, online_tuning=resolved.online_tuning or DEFAULT_TUNING_LEVEL)
     state = run_passes(
@@ -206,10 +219,30 @@ def tune(
         print(f"{len(rows)} of {len(uses)} distinct kernels are worth tuning, and are kept in {repository.path}.")
 
 
+@app.command()
+def ops(
+    model: Annotated[Path | None, typer.Argument(metavar="[MODEL]", help="An ONNX file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the ops that run as generated code, or the nodes of MODEL that do not."""
+    if model is None:
+        print_native_ops(as_json=as_json)
+    else:
+        print_gaps(open_model(model), as_json=as_json)
+
+
 @app.command("flags", context_settings={"ignore_unknown_options": True})
 def show_flags(text: Annotated[list[str] | None, typer.Argument(metavar="[-- STRING]")] = None) -> None:
     """Print every flag, as STRING and TENSORWELD_FLAGS resolve it, in JSON."""
     print(json.dumps(resolve_flags(" ".join(text or ())).as_dict(), indent=2))
+
+
+def _has_kernels(program: Program) -> bool:
+    try:
+        program.explain()
+    except ShapeError:
+        return False
+    return True
 
 
 def _open(path: Path, inputs: Path | None, dims: Sequence[str] | None) -> tuple[OnnxModel, list[Array]]:
@@ -264,15 +297,15 @@ _LABELS = {
 
 
 def _summary(array: Array) -> dict[str, object]:
-    """Of the finite elements alone, since JSON has no NaN."""
-    values = array.astype(np.float64)
+    """Of the finite real elements alone, since JSON has no NaN."""
+    values = np.empty(0) if array.dtype.kind in "OUc" else array.astype(np.float64)
     finite = values[np.isfinite(values)]
     figures = (finite.min(), (finite / finite.size).sum(), finite.max()) if finite.size else (None, None, None)
     return {
         "dtype": str(array.dtype),
         "shape": list(array.shape),
         **dict(zip(("min", "mean", "max"), figures, strict=True)),
-        "not_finite": array.size - finite.size,
+        "not_finite": values.size - finite.size,
     }
 
 

@@ -22,11 +22,14 @@ from tensorweld.ops.interpreter import evaluate_node
 
 
 class ValueNeeded(Exception):
-    """The value of an input decides a shape or axes. The caller gives it, and imports again."""
+    """The value of an input decides a shape or axes. The caller gives it, and imports again.
 
-    def __init__(self, input_name: str) -> None:
+    `node` is the tensor that was asked for, and `symbolic` tells that its elements could have been any sizes.
+    """
+
+    def __init__(self, input_name: str, node: Node, symbolic: bool) -> None:
         super().__init__(input_name)
-        self.input_name = input_name
+        self.input_name, self.node, self.symbolic = input_name, node, symbolic
 
 
 class _FixedSymbols(dict[Symbol, int]):
@@ -67,7 +70,7 @@ _RULES: dict[str, Callable[..., Size | None]] = {
 
 
 class KnownValues:
-    """Evaluates nodes on demand. `inputs` has the values of the graph inputs that the caller has fixed."""
+    """Evaluates nodes on demand. `inputs` has the values of some graph inputs: numbers, or sizes as objects."""
 
     def __init__(self, builder: GraphBuilder, inputs: Mapping[str, Array]) -> None:
         self.builder = builder
@@ -78,14 +81,23 @@ class KnownValues:
 
     def elements(self, node: Node, *, symbolic: bool) -> tuple[Any, ...]:
         """The node's elements in row-major order: Python numbers, and expressions too if `symbolic`."""
+        for ready in self._unknown(node, symbolic):
+            self._arrays[ready] = self._evaluate(ready)
+        return tuple((self._arrays[node] if symbolic else self._numbers(node)).ravel().tolist())
+
+    def _unknown(self, node: Node, symbolic: bool) -> dict[Node, None]:
+        """The nodes to evaluate, in order. A missing input is found first, before any weight is read for nothing."""
+        order: dict[Node, None] = {}
         pending = [node]
         while pending:
-            missing = [operand for operand in pending[-1].inputs if operand not in self._arrays]
-            if missing:
+            last = pending[-1]
+            if isinstance(last.op, Input) and last.op.name not in self._inputs:
+                raise ValueNeeded(last.op.name, node, symbolic)
+            if missing := [operand for operand in last.inputs if operand not in self._arrays and operand not in order]:
                 pending += missing
-            elif (ready := pending.pop()) not in self._arrays:
-                self._arrays[ready] = self._evaluate(ready)
-        return tuple((self._arrays[node] if symbolic else self._numbers(node)).ravel().tolist())
+            elif pending.pop() not in self._arrays:
+                order[last] = None
+        return order
 
     def _numbers(self, node: Node) -> Array:
         array = self._arrays[node]
@@ -95,8 +107,6 @@ class KnownValues:
 
     def _evaluate(self, node: Node) -> Array:
         if isinstance(node.op, Input):
-            if node.op.name not in self._inputs:
-                raise ValueNeeded(node.op.name)
             return self._inputs[node.op.name]
         operands = [self._arrays[operand] for operand in node.inputs]
         if isinstance(node.op, Index) or any(operand.dtype == object for operand in operands):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,18 +17,27 @@ from tensorweld.frontends.onnx.files import version_of
 from tensorweld.ir import dtypes
 from tensorweld.ir.dtypes import Array, DType
 
-_DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in dtypes.ALL}
+NATIVE_TYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in dtypes.ALL}
 
 # A mapping holds a file descriptor, of which a process has few, so small tensors are simply read.
 _SMALLEST_MAPPED = 1 << 20
 
 
+def type_name(code: int) -> str:
+    return TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else f"number {code}"
+
+
 def element_type(code: int) -> DType:
-    """Raises `ValueError` for a type that is not supported."""
-    if code not in _DTYPES:
-        name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else f"number {code}"
-        raise ValueError(f"the element type {name} is not supported")
-    return _DTYPES[code]
+    """Raises `ValueError` for a type that generated code lacks."""
+    if code not in NATIVE_TYPES:
+        raise ValueError(f"the element type {type_name(code)} is not supported")
+    return NATIVE_TYPES[code]
+
+
+def _bits(dtype: DType) -> int:
+    """Of one element in a file. A type narrower than a byte has its width in its name, as int4 has."""
+    narrow = re.match(r"(?:u?int|float)([1-7])(?!\d)", dtype.name)
+    return int(narrow[1]) if narrow else dtype.itemsize * 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,18 +59,28 @@ class TensorStore:
         """Checks all that can be checked without reading the data. `raw_data` fetches what was cut out of it."""
         subject = f"{self._model_name}: the tensor {tensor.name!r}"
         shape = tuple(tensor.dims)
-        try:
-            dtype = element_type(tensor.data_type)
-        except ValueError as error:
-            raise UnsupportedError(f"{subject} cannot be used: {error}.") from error
+        if tensor.data_type not in helper.get_all_tensor_dtypes():
+            raise UnsupportedError(f"{subject} has the element type {type_name(tensor.data_type)}, which is unknown.")
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
         if any(size < 0 for size in shape):
             raise ModelError(f"{subject} has the impossible shape {list(shape)}.")
+        fetch: Callable[[], bytes | Array] | None = raw_data
         if tensor.data_location == TensorProto.EXTERNAL:
-            return StoredTensor(self._external_reader(subject, tensor, dtype, shape), dtype, shape)
+            if dtype in dtypes.ALL:
+                return StoredTensor(self._external_reader(subject, tensor, dtype, shape), dtype, shape)
+            size = -(-math.prod(shape) * _bits(dtype) // 8)
+            fetch = self._external_reader(subject, tensor, dtypes.UINT8, (size,))
 
         def read() -> Array:
             try:
-                return np.frombuffer(raw_data(), dtype).reshape(shape) if raw_data else numpy_helper.to_array(tensor)
+                if fetch is None:
+                    return numpy_helper.to_array(tensor)
+                if dtype in dtypes.ALL:
+                    return np.frombuffer(fetch(), dtype).reshape(shape)
+                # Several elements of a narrow type share a byte.
+                return numpy_helper.to_array(
+                    TensorProto(dims=shape, data_type=tensor.data_type, raw_data=bytes(fetch()))
+                )
             except Error:
                 raise
             except ValueError as error:

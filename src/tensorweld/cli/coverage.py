@@ -1,0 +1,49 @@
+"""What the verb `ops` prints."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from dataclasses import asdict
+
+from tensorweld.frontends.onnx import OnnxModel
+from tensorweld.frontends.onnx.data_sizes import DATA_SIZED
+from tensorweld.frontends.onnx.rows import NEWEST_OPSET, REGISTRY
+from tensorweld.frontends.onnx.schemas import function_ops
+from tensorweld.frontends.onnx.steps import STEERED, every_step
+from tensorweld.program import segment_compiler
+from tensorweld.segments.schedule import Schedule
+
+_TITLES = {
+    "adapters": "Generated code, through an adapter",
+    "functions": "Expanded into other ops, through a function body",
+    "control_flow": "Steered by the host, with compiled bodies",
+}
+
+
+def print_native_ops(*, as_json: bool) -> None:
+    groups = {
+        "adapters": REGISTRY.ops,
+        "functions": sorted({*function_ops(NEWEST_OPSET), *DATA_SIZED} - {*REGISTRY.ops, *STEERED}),
+        "control_flow": sorted(STEERED),
+    }
+    if as_json:
+        print(json.dumps(groups))
+        return
+    for key, ops in groups.items():
+        print(f"{_TITLES[key]} ({len(ops)}):")
+        print(textwrap.fill(" ".join(ops), 100, initial_indent="  ", subsequent_indent="  "), end="\n\n")
+    print("Other ops, strings, sequences and rare dtypes run on the host. `tensorweld ops MODEL` lists a model's gaps.")
+
+
+def print_gaps(model: OnnxModel, *, as_json: bool) -> None:
+    schedule = Schedule(model, model.inputs, segment_compiler(), allow_fallback=True)
+    nodes, gaps = sum(1 for _ in every_step(model.body.steps)), schedule.gaps
+    if as_json:
+        print(json.dumps({"nodes": nodes, "gaps": [asdict(gap) for gap in gaps], "complete": schedule.is_planned}))
+        return
+    print(f"{model.name}: {len(gaps) or 'none'} of its {nodes} nodes lack generated code.")
+    for gap in gaps:
+        print(f"  {'On the host' if gap.runnable else 'Cannot run'}: {gap.reason}")
+    if not schedule.is_planned:
+        print("Some nodes have types that only a call tells, so a call may find more.")

@@ -1,0 +1,208 @@
+"""An ONNX graph as checked steps in order: the model's own graph, a branch, a loop's body or a function's."""
+
+from __future__ import annotations
+
+import graphlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import xxhash
+from onnx import AttributeProto, GraphProto, NodeProto, OperatorSetIdProto, TensorProto, ValueInfoProto, helper
+
+from tensorweld.errors import ModelError, UnsupportedError
+from tensorweld.frontends.adapters import Adapter
+from tensorweld.frontends.onnx.rows import NEWEST_OPSET, OLDEST_OPSET, REGISTRY
+from tensorweld.frontends.onnx.tensors import StoredTensor, TensorStore
+from tensorweld.ir.graph import Origin
+
+# The ops whose bodies the host runs, as compiled programs.
+STEERED = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One node. `origin` is the user's node: itself, or the one whose function it is part of.
+
+    `reads` are its inputs, and the values from outside that its `bodies` use.
+    """
+
+    node: NodeProto
+    op: str
+    origin: Origin
+    adapter: Adapter | None
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, object]
+    bodies: Mapping[str, Body]
+    reads: tuple[str, ...]
+    reader: Reader
+
+    @property
+    def domain(self) -> str:
+        return _domain(self.node.domain)
+
+    @property
+    def opset(self) -> int:
+        return self.reader.opsets.get(self.domain, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """`inputs` leaves the initializers out, and `captured` are the names that it takes from the graphs around it."""
+
+    inputs: tuple[ValueInfoProto, ...]
+    outputs: tuple[ValueInfoProto, ...]
+    steps: tuple[Step, ...]
+    weights: Mapping[str, StoredTensor]
+    captured: tuple[str, ...]
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(value.name for value in self.inputs)
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(value.name for value in self.outputs)
+
+
+class Reader:
+    """Reads graphs under one set of opsets. `user` is the node whose function they belong to, if any."""
+
+    def __init__(
+        self, model_name: str, store: TensorStore, opsets: Iterable[OperatorSetIdProto], user: Origin | None = None
+    ) -> None:
+        self.model_name, self.store, self._user = model_name, store, user
+        self.opsets = {_domain(entry.domain): entry.version for entry in opsets}
+
+    def body(
+        self, graph: GraphProto, raw_data: Mapping[str, Callable[[], bytes]] | None = None, *, nested: bool = False
+    ) -> Body:
+        """Raises for every fault that shows without knowing types. Weights are not read."""
+        if graph.sparse_initializer:
+            raise UnsupportedError(
+                f"{self.model_name}: sparse initializers are not supported; store them as dense ones."
+            )
+        outputs = [value.name for value in graph.output]
+        initializers = {tensor.name: tensor for tensor in graph.initializer}
+        inputs = tuple(value for value in graph.input if value.name not in initializers)
+        outer = _free_names(graph) if nested else []
+        sources = [*initializers, *(value.name for value in inputs), *outer]
+        steps = tuple(map(self._step, self._needed_nodes(graph.node, sources, outputs)))
+        used = {*outputs, *(name for step in steps for name in step.reads)}
+        weights = {
+            name: self.store.open(tensor, (raw_data or {}).get(name))
+            for name, tensor in initializers.items()
+            if name in used
+        }
+        return Body(inputs, tuple(graph.output), steps, weights, tuple(name for name in outer if name in used))
+
+    def _needed_nodes(
+        self, nodes: Sequence[NodeProto], sources: Sequence[str], outputs: Sequence[str]
+    ) -> list[NodeProto]:
+        """The nodes that the outputs depend on, each after those that it reads."""
+        model = self.model_name
+        made = [(name, number) for number, node in enumerate(nodes) for name in node.output if name]
+        if repeated := [name for name, count in Counter([*sources, *(n for n, _ in made)]).items() if count > 1]:
+            raise ModelError(f"{model}: the names {repeated} are defined more than once.")
+        producers, given = dict(made), set(sources)
+
+        def producers_of(names: Sequence[str], reader: object) -> list[int]:
+            if dangling := [name for name in names if name not in producers and name not in given]:
+                raise ModelError(f"{model}: {reader} reads {dangling}, which no node, input or initializer gives.")
+            return [producers[name] for name in names if name in producers]
+
+        needs: dict[int, list[int]] = {}
+        pending = producers_of(outputs, "the list of outputs")
+        while pending:
+            if (number := pending.pop()) not in needs:
+                node = nodes[number]
+                needs[number] = producers_of(_names_read(node), Origin(_name(node), node.op_type))
+                pending += needs[number]
+        try:
+            return [nodes[number] for number in graphlib.TopologicalSorter(needs).static_order()]
+        except graphlib.CycleError as error:
+            cycle = [_name(nodes[number]) for number in error.args[1][1:]]
+            raise ModelError(f"{model}: the nodes {cycle} depend on each other in a cycle.") from error
+
+    def _step(self, node: NodeProto) -> Step:
+        domain = _domain(node.domain)
+        op, opset = f"{domain}.{node.op_type}" if domain else str(node.op_type), self.opsets.get(domain, 0)
+        adapter = REGISTRY.find(op, opset)
+        if not domain and (opset > NEWEST_OPSET or (opset < OLDEST_OPSET and adapter is None)):
+            raise UnsupportedError(
+                f"{self.model_name}: opset {opset} is not supported, but opsets {OLDEST_OPSET} to {NEWEST_OPSET} are; "
+                "export it at one of those, or use onnx.version_converter."
+            )
+        outputs = list(node.output)
+        while not outputs[-1]:
+            outputs.pop()
+        bodies = {each.name: self.body(each.g, nested=True) for each in node.attribute if each.HasField("g")}
+        attributes = {each.name: self._value(node, each) for each in node.attribute if each.name not in bodies}
+        captured = (name for body in bodies.values() for name in body.captured)
+        reads = tuple(dict.fromkeys([*filter(None, node.input), *captured]))
+        origin = self._user or Origin(_name(node), op)
+        return Step(node, op, origin, adapter, tuple(node.input), tuple(outputs), attributes, bodies, reads, self)
+
+    def _value(self, node: NodeProto, attribute: AttributeProto) -> object:
+        try:
+            value = helper.get_attribute_value(attribute)
+        except ValueError as error:
+            raise ModelError(
+                f"{self.model_name}: the attribute {attribute.name!r} of {_name(node)!r} has no value."
+            ) from error
+        if isinstance(value, TensorProto):
+            return self.store.open(value)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def every_step(steps: Iterable[Step]) -> Iterator[Step]:
+    """The steps and, at any depth, those of their bodies."""
+    for step in steps:
+        yield step
+        for body in step.bodies.values():
+            yield from every_step(body.steps)
+
+
+def digest_of(steps: Sequence[Step], weights: Mapping[str, StoredTensor], interface: object) -> str:
+    """A hash of all that decides a graph. It reads every weight, external ones too."""
+    # The standard's function bodies come with the onnx package.
+    digest = xxhash.xxh3_128(ascii((interface, onnx.__version__)).encode())
+    tensors = list(weights.items())
+    for step in steps:
+        tensors += [(name, value) for name, value in step.attributes.items() if isinstance(value, StoredTensor)]
+        bodies = {
+            name: digest_of(body.steps, body.weights, (body.input_names, body.output_names))
+            for name, body in step.bodies.items()
+        }
+        row = step.adapter and step.adapter.fingerprint
+        facts = (row, step.op, step.opset, str(step.origin), step.inputs, step.outputs, step.attributes, bodies)
+        digest.update(ascii(facts).encode())
+    for name, tensor in tensors:
+        digest.update(ascii((name, tensor)).encode())
+        # Strings never reach a graph.
+        if not tensor.dtype.hasobject:
+            digest.update(np.ascontiguousarray(tensor.read()).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _names_read(node: NodeProto) -> list[str]:
+    inner = (name for each in node.attribute if each.HasField("g") for name in _free_names(each.g))
+    return [*filter(None, node.input), *inner]
+
+
+def _free_names(graph: GraphProto) -> list[str]:
+    defined = {value.name for values in (graph.input, graph.initializer) for value in values}
+    defined.update(name for node in graph.node for name in node.output)
+    read = [*(name for node in graph.node for name in _names_read(node)), *(value.name for value in graph.output)]
+    return [name for name in dict.fromkeys(read) if name not in defined]
+
+
+def _domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+def _name(node: NodeProto) -> str:
+    return str(node.name or next(filter(None, node.output), ""))

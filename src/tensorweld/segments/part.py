@@ -1,0 +1,61 @@
+"""Some of a model's steps, as a model of their own that fits in one graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from tensorweld.frontends.onnx.importer import Scope, errors_naming
+from tensorweld.frontends.onnx.steps import Step, digest_of
+from tensorweld.frontends.onnx.tensors import StoredTensor
+from tensorweld.frontends.protocol import CutNeeded
+from tensorweld.frontends.values import KnownValues, ValueNeeded
+from tensorweld.ir.builder import GraphBuilder
+from tensorweld.ir.dtypes import Array
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.plan import TensorType
+from tensorweld.segments.sizes import carrier_types, symbolic_value
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Of its `operands`, those in `sized` (with their shapes) hold sizes, and those in `fixed` are specialised on."""
+
+    name: str
+    steps: tuple[Step, ...]
+    weights: Mapping[str, StoredTensor]
+    operands: tuple[TensorType, ...]
+    output_names: tuple[str, ...]
+    sized: Mapping[str, tuple[int, ...]]
+    fixed: frozenset[str]
+
+    @property
+    def inputs(self) -> tuple[TensorType, ...]:
+        extra = (each for name, shape in self.sized.items() for each in carrier_types(name, math.prod(shape)))
+        return (*self.operands, *extra)
+
+    @property
+    def readers(self) -> dict[str, Callable[[], Array]]:
+        return {name: weight.read for name, weight in self.weights.items()}
+
+    def digest(self) -> str:
+        return digest_of(self.steps, self.weights, (self.output_names, self.sized))
+
+    def to_graph(self, builder: GraphBuilder, inputs: Sequence[TensorType], values: Mapping[str, Array]) -> Graph:
+        known, extra = dict(values), iter(inputs[len(self.operands) :])
+        dtypes = {tensor.name: tensor.dtype for tensor in self.operands}
+        for name, shape in self.sized.items():
+            known[name] = symbolic_value(list(islice(extra, math.prod(shape))), dtypes[name], shape)
+        scope = Scope(KnownValues(builder, known), self.weights)
+        with errors_naming(self.name):
+            parameters = tuple(map(scope.add_input, inputs))
+            try:
+                for step in self.steps:
+                    scope.add(step)
+            except ValueNeeded as needed:
+                if needed.input_name in self.fixed:
+                    raise
+                raise CutNeeded(f"{builder.origin}: a size depends on the data in {needed.input_name!r}.") from None
+        return Graph(parameters, tuple(scope[name] for name in self.output_names), self.output_names)

@@ -1,0 +1,298 @@
+"""Finds the next segment, by importing every step that can be imported from the values that exist.
+
+A round ends in the steps that the host must take, and in the tensors whose data decides a size. The segment holds
+only what those need: the rest waits, so that it can fuse with what comes after the cut.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+
+from onnx import TypeProto
+
+from tensorweld.errors import Error
+from tensorweld.frontends.onnx.importer import Scope, SteeringNeeded
+from tensorweld.frontends.onnx.schemas import has_function
+from tensorweld.frontends.onnx.steps import STEERED, Step
+from tensorweld.frontends.onnx.tensors import StoredTensor
+from tensorweld.frontends.onnx.value_types import is_foreign, to_proto, to_tensor, type_text
+from tensorweld.frontends.protocol import CutNeeded
+from tensorweld.frontends.values import KnownValues, ValueNeeded
+from tensorweld.ir.builder import GraphBuilder
+from tensorweld.ir.dtypes import BOOL, FLOATS, Array
+from tensorweld.ir.graph import Graph, Node
+from tensorweld.ir.plan import TensorType
+from tensorweld.ir.shapes import ShapeEnvironment
+from tensorweld.ir.symbolic import Size, symbols_of
+from tensorweld.ops.interpreter import interpret
+from tensorweld.segments.context import Context, Values
+from tensorweld.segments.part import Part
+from tensorweld.segments.sizes import SIZE_TYPES, carrier_types, carriers, is_small, symbolic_value
+from tensorweld.variants import loosened
+
+# Ops that assemble a shape from lengths. They go behind the cut, where what is constant in the shape stays so.
+_ASSEMBLING = frozenset(
+    {
+        "Add",
+        "Cast",
+        "Concat",
+        "Div",
+        "Equal",
+        "Identity",
+        "Mul",
+        "Neg",
+        "Reshape",
+        "Squeeze",
+        "Sub",
+        "Unsqueeze",
+        "Where",
+    }
+)
+_MEASURING = frozenset({"Shape", "Size"})
+_DRAWING = ("Random", "Bernoulli", "Multinomial")
+
+
+@dataclass(frozen=True)
+class Round:
+    """`part` runs first, then the steps of `taken`: each on the host for the reason given, or steered if that is None.
+
+    `types` are those of the part's outputs, and `constants` are what `taken` reads that no input changes.
+    """
+
+    part: Part | None
+    taken: Mapping[Step, str | None]
+    types: Mapping[str, TypeProto]
+    constants: Mapping[str, StoredTensor]
+    pending: tuple[Step, ...]
+
+
+class _Undecided(Exception):
+    """Only a call can tell what becomes of the step."""
+
+
+class Planner:
+    """Plans one round. `types` are those of the values that exist, and `values` are given only during a call."""
+
+    def __init__(
+        self,
+        context: Context,
+        types: Mapping[str, TypeProto],
+        weights: Mapping[str, StoredTensor],
+        values: Values | None,
+    ) -> None:
+        self._context, self._types, self._weights, self._values = context, types, weights, values
+        self._tensors = {name: tensor for name, kind in types.items() if (tensor := to_tensor(name, kind))}
+        inputs, self._sizes, shapes = self._inputs()
+        self._known: dict[str, Array] = {}
+        self._scope = Scope(KnownValues(GraphBuilder(shapes), self._known), weights)
+        for tensor in inputs:
+            self._scope.add_input(tensor)
+        self._producers: dict[str, Step] = {}
+        # Names whose values depend on weights alone; and on shapes too, while they are small.
+        self._constant, self._static = set(weights), set(weights)
+        # Steps that each segment repeats for itself, because it then knows their results at import.
+        self._light: set[Step] = set()
+        self._sized: set[str] = set()
+        self._wanted: dict[str, None] = {}
+        self.taken: dict[Step, str | None] = {}
+
+    def _inputs(self) -> tuple[list[TensorType], dict[str, Array], ShapeEnvironment]:
+        """The inputs to import with, the symbolic value of each that could hold sizes, and their environment."""
+        tensors, values = list(self._tensors.values()), self._values
+        if values is None:
+            sizes = {}
+            for tensor in (each for each in tensors if each.dtype in SIZE_TYPES and is_small(each.shape)):
+                shape = _numbers(tensor)
+                types = carrier_types(tensor.name, math.prod(shape))
+                positive = [replace(each, shape=(each.shape[0], 0, 0)) for each in types]
+                sizes[tensor.name] = symbolic_value(positive, tensor.dtype, shape)
+            return tensors, sizes, ShapeEnvironment()
+        arrays = [values[tensor.name] for tensor in tensors]
+        carried = {
+            name: found for name in self._tensors if is_small(values[name].shape) and (found := carriers(values[name]))
+        }
+        extra = [each for name, found in carried.items() for each in carrier_types(name, len(found))]
+        fitted, hints = loosened([*tensors, *extra], [*arrays, *(each for found in carried.values() for each in found)])
+        rest = iter(fitted[len(tensors) :])
+        sizes = {
+            name: symbolic_value(list(islice(rest, len(found))), values[name].dtype, values[name].shape)
+            for name, found in carried.items()
+        }
+        return fitted[: len(tensors)], sizes, ShapeEnvironment(hints)
+
+    def plan(self, steps: Sequence[Step], outputs: Sequence[str]) -> Round | None:
+        """None if it takes a call to tell."""
+        later: set[str] = set()
+        decided = True
+        for step in steps:
+            try:
+                if later.isdisjoint(step.reads) and self._import(step):
+                    self._classify(step)
+                    continue
+            except (_Undecided, Error):
+                # Typical sizes may not suit a step, while those of a call do.
+                if self._values is not None:
+                    raise
+                decided = False
+            later.update(step.outputs)
+            later.discard("")
+        return self._round(steps, outputs, final=not later) if decided else None
+
+    def _import(self, step: Step) -> bool:
+        """Whether the step joins the graph. If it does not, what has to happen first is noted."""
+        absent = [name for name in step.inputs if name and name not in self._scope.nodes and name not in self._weights]
+        if step.op in STEERED and (absent or step.op != "If"):
+            return self._take(step, None)
+        if foreign := [self._types[name] for name in absent if is_foreign(self._types[name])]:
+            return self._take(step, f"{step.origin}: generated code lacks {type_text(foreign[0])}.")
+        if reason := certain_gap(step):
+            return self._take(step, reason)
+        if absent:
+            raise _Undecided
+        while True:
+            try:
+                self._scope.add(step)
+            except SteeringNeeded:
+                return self._take(step, None)
+            except CutNeeded as cut:
+                return self._take(step, str(cut))
+            except ValueNeeded as needed:
+                operand = next((name for name in step.inputs if self._scope.nodes.get(name) is needed.node), None)
+                if operand is None and step.op != "If" and not has_function(step):
+                    # A user's adapter has computed the size within itself.
+                    operand = needed.input_name
+                if operand is None or step.op == "If" or _needs_length(step, needed):
+                    return self._take(step, None)
+                if not self._provide(operand, needed):
+                    return False
+            else:
+                return True
+
+    def _take(self, step: Step, reason: str | None) -> bool:
+        self.taken[step] = reason
+        self._wanted.update(dict.fromkeys(step.reads))
+        return False
+
+    def _provide(self, operand: str, needed: ValueNeeded) -> bool:
+        """Makes a value known that `operand` depends on; or, if it is yet to be computed, asks for a cut."""
+        computed, seen, pending = [], {operand}, [operand]
+        while pending:
+            name = pending.pop()
+            if (step := self._producers.get(name)) is None or name in self._static:
+                continue
+            if step in self._light:
+                pending += [each for each in step.reads if each not in seen]
+                seen.update(step.reads)
+            else:
+                computed.append(name)
+        if computed:
+            self._wanted.update(dict.fromkeys(computed))
+            return False
+        name = needed.input_name
+        if needed.symbolic and name in self._sizes:
+            self._known[name] = self._sizes[name]
+            self._sized.add(name)
+        elif self._values is None:
+            raise _Undecided
+        else:
+            self._known[name] = self._values[name]
+        return True
+
+    def _classify(self, step: Step) -> None:
+        names = [name for name in step.outputs if name]
+        self._producers.update(dict.fromkeys(names, step))
+        if step.op.startswith(_DRAWING):
+            return
+        if self._constant.issuperset(step.reads):
+            self._constant.update(names)
+        elif not all(is_small(self._scope[name].shape) for name in names):
+            return
+        elif step.op not in _MEASURING and not self._static.issuperset(step.reads):
+            if step.op in _ASSEMBLING and all(_holds_sizes(self._scope[name]) for name in (*step.reads, *names)):
+                self._light.add(step)
+            return
+        self._static.update(names)
+        self._light.add(step)
+
+    def _round(self, steps: Sequence[Step], outputs: Sequence[str], *, final: bool) -> Round:
+        missing = [name for name in (outputs if final else self._wanted) if name in self._producers]
+        folded = [] if final else [name for name in missing if name in self._constant]
+        at_hand = {name for name in missing if name in self._types and self._producers[name] in self._light}
+        wanted = dict.fromkeys(name for name in missing if name not in folded and name not in at_hand)
+        members, reads = _needed_by(steps, wanted)
+        inside = set(members)
+        waiting = [step for step in steps if step not in self.taken and (step not in inside or step in self._light)]
+        pending, needed = ([], {}) if final else _needed_by(waiting, dict.fromkeys(outputs))
+        made = {name: step for step in members for name in step.outputs if name}
+        exported = [
+            name for name, step in made.items() if name in wanted or (name in needed and step not in self._light)
+        ]
+        operands = tuple(self._tensors[name] for name in reads if name not in made and name in self._tensors)
+        names = [tensor.name for tensor in operands]
+        part = Part(
+            self._context.model_name,
+            tuple(members),
+            {name: self._weights[name] for name in reads if name not in made and name in self._weights},
+            operands,
+            tuple(exported),
+            {name: self._sizes[name].shape for name in names if name in self._sized},
+            frozenset(name for name in names if name in self._known and name not in self._sized),
+        )
+        constants = {name: _folded(self._scope[name]) for name in folded if name not in self._weights}
+        return Round(part if members else None, self.taken, self._output_types(exported), constants, tuple(pending))
+
+    def _output_types(self, names: Sequence[str]) -> dict[str, TypeProto]:
+        """Each size that is no plain input's becomes a fresh symbol, and equal ones the same."""
+        labels: dict[Size, str] = {
+            symbol: symbol.name for symbol in symbols_of(e for tensor in self._tensors.values() for e in tensor.shape)
+        }
+
+        def label(size: Size) -> int | str:
+            if not isinstance(size, int) and size not in labels:
+                labels[size] = self._context.fresh_name()
+            return size if isinstance(size, int) else labels[size]
+
+        return {name: to_proto(self._scope[name].dtype, [*map(label, self._scope[name].shape)]) for name in names}
+
+
+def certain_gap(step: Step) -> str | None:
+    """Why the host must run the step, if that shows without knowing its types."""
+    if step.adapter is None and step.op not in STEERED and not has_function(step):
+        inside = "this op" if step.origin.op == step.op else f"the {step.op} in its function"
+        return f"{step.origin}: there is no generated code for {inside}."
+    return None
+
+
+def _needed_by(steps: Sequence[Step], names: Mapping[str, None]) -> tuple[list[Step], dict[str, None]]:
+    """Those of the steps that lead to the names, and every name on the way."""
+    needed, found = dict(names), []
+    for step in reversed(steps):
+        if any(name in needed for name in step.outputs):
+            found.append(step)
+            needed.update(dict.fromkeys(step.reads))
+    return found[::-1], needed
+
+
+def _needs_length(step: Step, needed: ValueNeeded) -> bool:
+    """A range of floats has a function body that turns its bounds into a whole number."""
+    return step.op == "Range" and needed.node.dtype in FLOATS
+
+
+def _holds_sizes(node: Node) -> bool:
+    return node.dtype in (*SIZE_TYPES, BOOL) and is_small(node.shape)
+
+
+def _numbers(tensor: TensorType | Node) -> tuple[int, ...]:
+    return tuple(extent for extent in tensor.shape if isinstance(extent, int))
+
+
+def _folded(node: Node) -> StoredTensor:
+    return StoredTensor(partial(_evaluate, node), node.dtype, _numbers(node))
+
+
+def _evaluate(node: Node) -> Array:
+    return interpret(Graph((), (node,), ("constant",)), [])[0]
