@@ -183,7 +183,7 @@ def test_an_opset_out_of_range(opset):
 
 
 def test_nodes_in_any_order_and_nodes_that_nothing_needs():
-    nodes = [node("Neg", "a", "y"), node("Det", "x", "unused"), node("Relu", "x", "a")]
+    nodes = [node("Neg", "a", "y"), node("Mystery", "x", "unused"), node("Relu", "x", "a")]
     assert_array_equal(run(read_model(make_model(nodes, {"x": X}, "y"))), [-1, 0, -3])
 
 

@@ -14,6 +14,7 @@ from onnx_models import run_reference, single_op
 
 import tensorweld
 from tensorweld.frontends.onnx.rows import REGISTRY
+from tensorweld.frontends.onnx.rows_sequential import SEQUENTIAL_ROWS
 from tensorweld.ir.dtypes import FLOATS
 
 RANDOM = np.random.default_rng(0)
@@ -501,7 +502,8 @@ def check(found, expected):
 
 
 def test_every_op_has_a_row():
-    assert {case.op for case in ROWS} == {op for op in REGISTRY.ops if defs.has(op)}
+    # test_sequential_ops.py has the rest.
+    assert {case.op for case in (*ROWS, *SEQUENTIAL_ROWS)} == {op for op in REGISTRY.ops if defs.has(op)}
 
 
 @each_row

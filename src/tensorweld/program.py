@@ -19,6 +19,7 @@ from tensorweld.backends.cpu.targets import current_target
 from tensorweld.errors import CompileError, InputTypeError, ModelError, OptionError, ShapeError, UnsupportedError
 from tensorweld.flags import Flags, resolve_flags
 from tensorweld.frontends.adapters import ValueNeeded
+from tensorweld.frontends.akg import AkgModel, read_info
 from tensorweld.frontends.onnx import OnnxModel, read_model
 from tensorweld.frontends.protocol import CutNeeded, Model
 from tensorweld.ir.dtypes import Array
@@ -48,7 +49,7 @@ def compile(
     threads: int | None = None,
     super_kernel: bool | str = True,
 ) -> Program:
-    """Compile an ONNX model, given as a path, as bytes or as a `ModelProto`.
+    """Compile an ONNX model, given as a path, as bytes or as a `ModelProto`; or a MindSpore `.info` file.
 
     `flags` is a string of graph kernel flags, such as "--opt_level=2". `threads` defaults to
     TENSORWELD_THREADS, or else to every core that the process may use. `super_kernel=False`
@@ -57,9 +58,15 @@ def compile(
     return Program(open_model(model), flags=flags, device=device, threads=threads, super_kernel=super_kernel)
 
 
-def open_model(source: ModelSource) -> OnnxModel:
+def open_model(source: ModelSource) -> Model:
+    if isinstance(source, str | os.PathLike) and os.fsdecode(source).endswith(".info"):
+        return read_info(source)
+    return open_onnx(source)
+
+
+def open_onnx(source: ModelSource) -> OnnxModel:
     if isinstance(source, str | os.PathLike) and (path := Path(os.fsdecode(source))).suffix in (".info", ".weld"):
-        raise UnsupportedError(f"{path.name}: {path.suffix} files are not supported yet; pass an ONNX model.")
+        raise UnsupportedError(f"{path.name}: {path.suffix} files are not supported here; pass an ONNX model.")
     # A variant may be compiled much later, when the caller has edited the proto.
     return read_model(copy.deepcopy(source) if isinstance(source, ModelProto) else source)
 
@@ -108,6 +115,7 @@ class _Native:
         self._variants: tuple[Variant, ...] = ()
         self._compiling, self._reordering = threading.Lock(), threading.Lock()
         self._run: Entry = _decline
+        self._assigning = model if isinstance(model, AkgModel) and model.assigned else None
 
     @property
     def kernels(self) -> tuple[KernelReport, ...]:
@@ -184,7 +192,7 @@ class _Native:
         with self._reordering:
             self._variants = (variant, *(other for other in self._variants if other is not variant))[:MAX_VARIANTS]
             # Generated code checks shapes and guards, but knows nothing of the values that it was specialised on.
-            self._run = _decline if variant.values else variant.executable.run
+            self._run = _decline if variant.values or self._assigning else variant.executable.run
         return variant
 
 
@@ -211,10 +219,13 @@ class Program(_Native):
         self._names = tuple(tensor.name for tensor in self._inputs)
         self._by_name = getter(self._names)
         self._schedule: Schedule | None = None
+        # A MindSpore kernel is as small as a segment.
+        self._on_values = isinstance(model, AkgModel) and not options.strict_scope
         try:
             self._prefer(self._build_ahead())
         except (ValueNeeded, CutNeeded) as cause:
-            self._cut(cause)
+            if not self._on_values:
+                self._cut(cause)
         except ShapeError:
             # Typical sizes do not suit the model, but those of the first call may.
             if not symbols_of(extent for tensor in self._inputs for extent in tensor.shape):
@@ -284,6 +295,10 @@ class Program(_Native):
         if (out is None or isinstance(out, list | tuple)) and (outputs := self._run(arguments, out)) is not None:
             return outputs
         arrays = [checked_value(name, *pair) for pair in zip(self._inputs, arguments, strict=True)]
+        if kernel := self._assigning:
+            targets = None if out is None else checked_outputs(name, kernel.outputs, out)
+            outputs = kernel.assign(arguments, self._execute(arrays))
+            return outputs if targets is None else _copied(outputs, targets)
         if (schedule := self._schedule) is None:
             try:
                 variant = self._variant_for(arrays)

@@ -14,7 +14,7 @@ from tensorweld.arguments import listed, unknown_name
 from tensorweld.errors import InputNameError, InputTypeError, OptionError, UnsupportedError
 from tensorweld.frontends.onnx.value_types import type_text
 from tensorweld.ir.symbolic import Symbol
-from tensorweld.program import ModelSource, Program, open_model
+from tensorweld.program import ModelSource, Program, open_onnx
 from tensorweld.variants import with_sizes
 
 PROVIDER = "CPUExecutionProvider"
@@ -111,7 +111,7 @@ class InferenceSession:
         self._options = options = SessionOptions() if sess_options is None else sess_options
         _check_options(options)
         _warn_of_unused(providers or (), provider_options or (), kwargs)
-        self._model = open_model(path_or_bytes)
+        self._model = open_onnx(path_or_bytes)
         self._sizes: dict[str, int] = getattr(options, "_sizes", {}).copy()
         self._program = Program(
             self._model,

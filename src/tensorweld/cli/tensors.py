@@ -15,9 +15,8 @@ import numpy as np
 from tensorweld.arguments import in_order, unknown_name
 from tensorweld.errors import OptionError, ShapeError
 from tensorweld.frontends.adapters import ValueNeeded
-from tensorweld.frontends.onnx import OnnxModel
 from tensorweld.frontends.onnx.value_types import HostInput
-from tensorweld.frontends.protocol import CutNeeded
+from tensorweld.frontends.protocol import CutNeeded, Model
 from tensorweld.ir.dtypes import BFLOAT16, FLOAT32, FLOATS, UINT8, Array
 from tensorweld.ir.plan import TensorType
 from tensorweld.ir.symbolic import Symbol, symbols_of
@@ -25,7 +24,7 @@ from tensorweld.segments.sizes import is_small
 from tensorweld.variants import trace_ahead, with_sizes
 
 
-def read_inputs(model: OnnxModel, path: Path) -> list[Array]:
+def read_inputs(model: Model, path: Path) -> list[Array]:
     """The arrays of an .npz file, in the order of the model's inputs."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -47,7 +46,7 @@ def read_inputs(model: OnnxModel, path: Path) -> list[Array]:
     ]
 
 
-def random_inputs(model: OnnxModel, dims: Sequence[str] = ()) -> list[Array]:
+def random_inputs(model: Model, dims: Sequence[str] = ()) -> list[Array]:
     """The same inputs on every run. `dims` holds entries such as "batch=4"; other symbolic sizes are 1."""
     sizes = dict.fromkeys(symbols_of(extent for tensor in model.inputs for extent in tensor.shape), 1)
     for entry in dims:

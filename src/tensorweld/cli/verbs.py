@@ -27,12 +27,11 @@ from tensorweld.cli.demo_model import transformer_block
 from tensorweld.cli.tensors import flattened, random_inputs, read_inputs, write_outputs
 from tensorweld.errors import CompileError, OptionError, ShapeError, UnsupportedError
 from tensorweld.flags import resolve_flags
-from tensorweld.frontends.onnx import OnnxModel
-from tensorweld.frontends.protocol import CutNeeded
+from tensorweld.frontends.protocol import CutNeeded, Model
 from tensorweld.ir.dtypes import Array
 from tensorweld.link.options import LinkOptions
 from tensorweld.pipeline import Tuning, run_passes
-from tensorweld.program import Program, check_options, open_model
+from tensorweld.program import Program, check_options, open_model, open_onnx
 from tensorweld.runtime.cache import stats
 from tensorweld.segments.inputs import checked_value
 from tensorweld.tune.repository import Repository
@@ -44,7 +43,7 @@ LOW_PRECISION_TOLERANCE = 3e-2
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file, or a MindSpore .info file.")]
 Inputs = Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Inputs by name; else seeded random ones.")]
 Dims = Annotated[list[str] | None, typer.Option(metavar="NAME=SIZE", help="A symbolic size of random inputs; else 1.")]
 FlagText = Annotated[str, typer.Option("--flags", metavar="STRING", help="Graph kernel flags, as one string.")]
@@ -77,7 +76,7 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Compile, check and time a transformer block, fused and unfused."""
-    model = open_model(transformer_block())
+    model = open_onnx(transformer_block())
     arrays = random_inputs(model, ["batch=2", "tokens=128", *(dim or ())])
     (expected,) = reference(model, arrays)
     runs = {}
@@ -228,7 +227,7 @@ def ops(
     if model is None:
         print_native_ops(as_json=as_json)
     else:
-        print_gaps(open_model(model), as_json=as_json)
+        print_gaps(open_onnx(model), as_json=as_json)
 
 
 @app.command("flags", context_settings={"ignore_unknown_options": True})
@@ -245,20 +244,18 @@ def _has_kernels(program: Program) -> bool:
     return True
 
 
-def _open(path: Path, inputs: Path | None, dims: Sequence[str] | None) -> tuple[OnnxModel, list[Array]]:
+def _open(path: Path, inputs: Path | None, dims: Sequence[str] | None) -> tuple[Model, list[Array]]:
     model = open_model(path)
     return model, _inputs(model, inputs, dims)
 
 
-def _inputs(model: OnnxModel, inputs: Path | None, dims: Sequence[str] | None) -> list[Array]:
+def _inputs(model: Model, inputs: Path | None, dims: Sequence[str] | None) -> list[Array]:
     if inputs and dims:
         raise OptionError("--dim sizes random inputs, but those of --inputs have sizes already; drop one of the two.")
     return read_inputs(model, inputs) if inputs else random_inputs(model, dims or ())
 
 
-def _measure(
-    model: OnnxModel, arrays: Sequence[Array], seconds: float, **options: Any
-) -> tuple[Program, dict[str, float]]:
+def _measure(model: Model, arrays: Sequence[Array], seconds: float, **options: Any) -> tuple[Program, dict[str, float]]:
     if not 0 <= seconds < math.inf:
         raise OptionError(f"--seconds is {seconds}; pass a number from 0 up.")
     before, start = stats(), time.perf_counter()

@@ -20,15 +20,12 @@ from tensorweld.fusion.groups import Group, contracted_indices
 from tensorweld.fusion.lineage import trace_lineage
 from tensorweld.ir.axes import digits, ordered_axes, refined
 from tensorweld.ir.graph import (
-    Concat,
-    Constant,
-    Contraction,
-    Elementwise,
     AlongLines,
     Clock,
     Concat,
     Constant,
     Contraction,
+    Elementwise,
     Gather,
     Graph,
     Input,

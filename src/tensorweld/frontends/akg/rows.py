@@ -13,7 +13,7 @@ from tensorweld.frontends.adapters import Adapter, Attribute, Known, Registry, T
 from tensorweld.frontends.akg import diagonals, elementwise, tensor_ops
 from tensorweld.ir.builder import Composite
 from tensorweld.ir.dtypes import ALL, BOOL, FLOATS, INTEGERS, NUMBERS, DType
-from tensorweld.ops import activations, arithmetic, movement, reductions
+from tensorweld.ops import activations, arithmetic, movement, reductions, scans, scatters
 
 # Conversions of attributes. `TypeError` means a malformed value.
 
@@ -206,6 +206,17 @@ _REDUCTIONS = [
     reduction("ReduceMean", reductions.mean, NUMBER),
     reduction("ReduceAny", reductions.primitive("max"), Tensor(TRUTHS)),
     reduction("ReduceAll", reductions.primitive("min"), Tensor(TRUTHS)),
+    *(
+        Adapter(
+            f"Cum{name}",
+            partial(scans.cumulative, name=name.lower()),
+            [NUMBER],
+            [Attribute("axis", integer), Attribute("exclusive", flag, False), Attribute("reverse", flag, False)],
+        )
+        for name in ("Sum", "Prod")
+    ),
+    Adapter("TensorScatterAdd", partial(scatters.scatter_points, reduction="sum"), [NUMBER, INDICES, NUMBER]),
+    Adapter("UnsortedSegmentSum", tensor_ops.segment_sum, [NUMBER, INDICES, OPTIONAL], [RESULT]),
     Adapter("ElemAny", tensor_ops.any_element, [ANY]),
     *(
         Adapter(

@@ -16,7 +16,7 @@ from tensorweld.ir.builder import GraphBuilder
 from tensorweld.ir.dtypes import BOOL, INT32, INT64
 from tensorweld.ir.graph import Node
 from tensorweld.ir.symbolic import Shape, Size
-from tensorweld.ops import indexing, movement, products, reductions
+from tensorweld.ops import indexing, movement, products, reductions, scatters
 from tensorweld.ops.common import along, require, widen
 
 
@@ -154,6 +154,17 @@ def reduce(
     x = builder.cast(x, INT32 if dtype == BOOL else dtype)
     x = builder.reshape(x, x.shape or (1,))
     return reductions.reduce(builder, x, function=function, axes=axes, keepdims=keepdims, empty_means_none=skip)
+
+
+def segment_sum(builder: GraphBuilder, x: Node, segments: Node, _: Node | None, *, result: Declared) -> Node:
+    """`segments` says which row of the result each slice of `x` is added to. One that names no row is dropped."""
+    require(builder, len(result.shape) > 0, "its output must have an axis for the segments")
+    count, *rest = result.shape
+    rows = builder.reshape(builder.cast(segments, INT64), (*segments.shape, 1))
+    named = builder.apply("and", builder.apply("less_equal", 0, rows), builder.apply("less", rows, count))
+    zeros = builder.fill(0, x.dtype, (count + 1, *rest))
+    sums = scatters.scatter_points(builder, zeros, builder.apply("select", named, rows, count), x, reduction="sum")
+    return builder.slice(sums, 0, 0, count)
 
 
 def any_element(builder: GraphBuilder, x: Node) -> Node:

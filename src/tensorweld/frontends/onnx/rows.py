@@ -49,6 +49,7 @@ from tensorweld.frontends.onnx.ports import (
 from tensorweld.frontends.onnx.rows_layers import LAYER_ROWS
 from tensorweld.frontends.onnx.rows_microsoft import MICROSOFT_ROWS
 from tensorweld.frontends.onnx.rows_quantization import QUANTIZATION_ROWS
+from tensorweld.frontends.onnx.rows_sequential import SEQUENTIAL_ROWS
 from tensorweld.frontends.onnx.rows_signals import SIGNAL_ROWS
 from tensorweld.frontends.onnx.tensors import StoredTensor, element_type
 from tensorweld.ir.builder import Composite, GraphBuilder
@@ -447,5 +448,6 @@ REGISTRY = Registry(
         *LAYER_ROWS,
         *SIGNAL_ROWS,
         *MICROSOFT_ROWS,
+        *SEQUENTIAL_ROWS,
     ]
 )
