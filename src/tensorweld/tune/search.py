@@ -41,8 +41,9 @@ def tune(
     for guard in guards:
         # A symbol that must be one number, as the depth of a product with a weight must, is likely to be that.
         if guard.relation == "==" and len(symbols := symbols_of([guard.size])) == 1:
-            forced = (symbols[0] - guard.size, symbols[0] + guard.size)
-            shapes = shapes.assuming({symbols[0]: value for value in forced if isinstance(value, int) and value > 0})
+            for value in (symbols[0] - guard.size, symbols[0] + guard.size):
+                if isinstance(value, int) and value > 0:
+                    shapes = shapes.assuming({symbols[0]: value})
     # At sizes that fail a guard, a kernel would reach outside its buffers.
     sizes = {symbol: shapes.hint(symbol) for symbol in symbols_of(guard.size for guard in guards)}
     is_possible = all(guard.holds(sizes) for guard in guards)
