@@ -133,3 +133,15 @@ def test_transposed_convolution(seed):
 def test_where_a_transposed_convolution_is_cut(attributes, expected):
     graph = f"(float[1,1,2] x) => (y) {{ y = ConvTranspose<strides=[2], {attributes}>(x, w) }}"
     assert tensorweld.compile(parse(graph, w=np.float32([[[1, 10, 100]]])))([[[1, 2]]])[0].tolist() == [[expected]]
+
+
+def test_the_padding_of_an_embedding_looks_up_no_index():
+    table, weights = floats(9, 32), floats(16, 32, 5)
+    graph = """(int64[1, n] i) => (y) {
+        e = Gather(t, i) u = Transpose<perm = [0, 2, 1]>(e) y = Conv<pads = [2, 2]>(u, w) }"""
+    # What lies around the indices in memory is out of range.
+    indices = np.int64([[99, 99, 3, 8, 0, 5, 99, 99]])[:, 2:-2]
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(table[indices[0]].T, [(0, 0), (2, 2)]), 5, 1)
+    for flags in ("", "--opt_level=2"):
+        (found,) = tensorweld.compile(parse(graph, t=table, w=weights), flags)(indices)
+        np.testing.assert_allclose(found[0], np.einsum("cnk,ock->on", windows, weights), atol=1e-4)

@@ -13,7 +13,7 @@ from tensorweld.fusion.kernels import FusedKernel, Tensor
 from tensorweld.fusion.layout import row_major
 from tensorweld.ir.graph import Fill, Node
 from tensorweld.ir.kernel import Kernel, Store
-from tensorweld.ir.scalar import Buffer, Choose, Load, Reduction, Rewriter, Scalar, walk
+from tensorweld.ir.scalar import DATA, Buffer, Choose, Load, Reduction, Rewriter, Scalar, walk
 from tensorweld.ir.symbolic import Axis, Size, flatten, nonnegative, product, row_major_strides, stride_of
 
 # A shorter run of the depth costs more to enter than to multiply.
@@ -66,6 +66,8 @@ def stage_input(fused: FusedKernel) -> list[FusedKernel]:
 
 
 def _is_read_in_place(left: Scalar, channel: Axis) -> bool:
+    if isinstance(left, Choose) and DATA in left.axes:
+        return False
     load = left.operands[0] if isinstance(left, Choose) else left
     while is_widening(load):
         load = load.operands[0]

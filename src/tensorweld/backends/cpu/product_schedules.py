@@ -13,7 +13,7 @@ from tensorweld.fusion.casts import is_zero, narrowest
 from tensorweld.fusion.staging import SHORTEST_RUN
 from tensorweld.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT8, INT16, INT32, UINT8, DType, compute_type
 from tensorweld.ir.kernel import Kernel, Store
-from tensorweld.ir.scalar import Buffer, Choose, Load, Reduction, Rewriter, Scalar, walk
+from tensorweld.ir.scalar import DATA, Buffer, Choose, Load, Reduction, Rewriter, Scalar, walk
 from tensorweld.ir.shapes import ShapeEnvironment
 from tensorweld.ir.symbolic import (
     Axis,
@@ -167,6 +167,9 @@ def in_place(left: Scalar, run: Axis, dtype: DType) -> tuple[Load, tuple[Size, .
     if isinstance(left, Choose) and is_zero(left.operands[1]):
         conditions, left = left.sizes, left.operands[0]
     if not isinstance(left, Load) or left.dtype != dtype or any(run in axes_of(size) for size in conditions):
+        return None
+    # A row's address is computed whether the conditions hold or not, which would read an index outside its buffer.
+    if conditions and DATA in left.axes:
         return None
     return (left, conditions) if lane_stride(left.offset, run) == 1 else None
 
