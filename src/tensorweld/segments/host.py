@@ -77,9 +77,9 @@ class HostNode:
         except Exception as failure:
             cause = failure.__cause__ or failure
             kind = next((ours for theirs, ours in _ERRORS.items() if isinstance(cause, theirs)), HostError)
+            fix = "Install that package." if isinstance(cause, ImportError) else "Check its inputs and attributes."
             raise kind(
-                f"{step.reader.model_name}: {step.origin} failed on the host ({type(cause).__name__}: {cause}). "
-                "Check its inputs and attributes."
+                f"{step.reader.model_name}: {step.origin} failed on the host ({type(cause).__name__}: {cause}). {fix}"
             ) from failure
 
     def _evaluate(self, given: Values) -> Sequence[Value]:
