@@ -73,9 +73,11 @@ class ModelCache:
         repository: Repository,
     ) -> None:
         tuned = sorted(repository.knobs.items())
+        # In print, a size named "4" would pass for the number.
+        types = [records.dumps(each) if isinstance(each, TensorType) else each for each in inputs]
         key = (
             model.digest(),
-            records.dumps(tuple(inputs)),
+            types,
             replace(flags, repository_path=""),
             options,
             target,
