@@ -79,3 +79,10 @@ def test_a_size_named_like_a_number_is_another_size(passes):
     named.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "4"
     tensorweld.compile(fixed)
     assert "dynamic" in tensorweld.compile(named).explain()
+
+
+def test_a_large_constant_node_is_not_copied_into_the_cache(passes, tmp_path):
+    model, table = parse("(float[2000000] x) => (y) { y = Add(x, k) }"), floats(2_000_000)
+    model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["k"], value=onnx.numpy_helper.from_array(table)))
+    np.testing.assert_array_equal(tensorweld.compile(model)(table)[0], 2 * table)
+    assert sum(file.stat().st_size for file in (tmp_path / "cache").rglob("*")) < 1 << 20

@@ -278,6 +278,7 @@ def test_non_zero(declared):
     calls = [(np.where(floats(*shape) > 0.2, np.float32(np.nan), floats(*shape).round()),) for shape in shapes]
     compiles_once(program, calls, lambda x: -np.array(np.nonzero(x)))
     assert program(np.zeros(shapes[0], np.float32))[0].shape == (len(shapes[0]), 0)
+    assert program.fallbacks == ()
 
 
 @pytest.mark.parametrize("axis", [None, 0, -1])
@@ -286,5 +287,6 @@ def test_compress(axis):
     program = tensorweld.compile(parse(f"(float[a, b] x, bool[n] keep) => (y) {{ y = Compress{attribute}(x, keep) }}"))
     calls = [(floats(9, 11), floats(size) > 0) for size in (9, 3, 7)]
     compiles_once(program, calls, lambda x, keep: np.compress(keep, x, axis))
+    assert program.fallbacks == ()
     with pytest.raises(BadIndexError):
         program(floats(2, 2), np.ones(5, bool))

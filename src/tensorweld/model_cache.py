@@ -23,6 +23,9 @@ from tensorweld.report.kernels import KernelReport
 from tensorweld.runtime.cache import KernelCache, source_digest
 from tensorweld.tune.repository import Repository
 
+# An entry holds the constants that are no initializers. With more, reading it would take longer than the passes.
+_MOST_EMBEDDED_BYTES = 4 << 20
+
 
 @dataclass(frozen=True)
 class _Entry:
@@ -74,7 +77,7 @@ class ModelCache:
     ) -> None:
         tuned = sorted(repository.knobs.items())
         # In print, a size named "4" would pass for the number.
-        types = [records.dumps(each) if isinstance(each, TensorType) else each for each in inputs]
+        types = [(each, records.dumps(each.shape)) for each in inputs]
         key = (
             model.digest(),
             types,
@@ -106,6 +109,9 @@ class ModelCache:
 
     def store(self, linkable: Linkable) -> None:
         names = {read: name for name, read in self._model.readers.items()}
+        pairs = zip(linkable.recipe.blocks, linkable.sources, strict=True)
+        if sum(size for size, read in pairs if read is not None and read not in names) > _MOST_EMBEDDED_BYTES:
+            return
         sources = tuple(None if read is None else names.get(read) or read().tobytes() for read in linkable.sources)
         entry = _Entry(
             linkable.plan, tuple(linkable.code), linkable.recipe, sources, linkable.kernels, linkable.explanation
